@@ -1,0 +1,41 @@
+"""What a config module is written with: `from xdapo import config as c`."""
+
+from xdapo.config.experiment import Experiment
+from xdapo.config.sections import (
+    Checkpoint,
+    Colocated,
+    Data,
+    DynamicSampling,
+    Embedded,
+    Evaluator,
+    FunctionJudger,
+    MathJudger,
+    Model,
+    Overlong,
+    PolicyLoss,
+    Resources,
+    Sampler,
+    Synchronous,
+    Trainer,
+)
+from xdapo.config.sizes import by_size
+
+__all__ = [
+    "Checkpoint",
+    "Colocated",
+    "Data",
+    "DynamicSampling",
+    "Embedded",
+    "Evaluator",
+    "Experiment",
+    "FunctionJudger",
+    "MathJudger",
+    "Model",
+    "Overlong",
+    "PolicyLoss",
+    "Resources",
+    "Sampler",
+    "Synchronous",
+    "Trainer",
+    "by_size",
+]

@@ -1,0 +1,63 @@
+"""A whole experiment, and the checks that span its sections."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from xdapo.config import sections as s
+
+
+class Experiment(s.Section):
+    name: Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+    work_dir: s.Text | None = None  # None: runs/<name>
+    model: s.Model = s.Model()
+    data: s.Data = s.Data()
+    resources: s.Resources = s.Resources()
+    engine: s.Embedded = s.Embedded()
+    sampler: s.Sampler = s.Sampler()
+    schedule: Annotated[s.Colocated | s.Synchronous, Field(discriminator="kind")] = s.Colocated()
+    filter: s.DynamicSampling | None = s.DynamicSampling()
+    judger: Annotated[s.MathJudger | s.FunctionJudger, Field(discriminator="kind")] = s.MathJudger()
+    overlong: s.Overlong | None = None
+    loss: s.PolicyLoss = s.PolicyLoss()
+    trainer: s.Trainer = s.Trainer()
+    evaluator: s.Evaluator | None = s.Evaluator()
+    checkpoint: s.Checkpoint = s.Checkpoint()
+
+    _size: str | None = None  # which size `by_size` chose, and why
+
+    @field_validator("judger", mode="before")
+    @classmethod
+    def _plain_function(cls, value: Any) -> Any:
+        is_function = callable(value) and not isinstance(value, type)
+        return s.FunctionJudger(function=value) if is_function else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        sampler, trainer = self.sampler, self.trainer
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("set exactly one of steps and epochs")
+        if trainer.updates > sampler.prompts:
+            raise ValueError(
+                f"trainer.updates ({trainer.updates}) exceeds sampler.prompts "
+                f"({sampler.prompts}): each update needs a whole group"
+            )
+        if self.data.max_prompt_tokens + sampler.max_tokens > trainer.pack_tokens:
+            raise ValueError(
+                f"trainer.pack_tokens ({trainer.pack_tokens}) cannot hold data.max_prompt_tokens "
+                f"({self.data.max_prompt_tokens}) plus sampler.max_tokens ({sampler.max_tokens})"
+            )
+        if self.overlong and (self.overlong.buffer_tokens or 0) > sampler.max_tokens:
+            raise ValueError(
+                f"overlong.buffer_tokens ({self.overlong.buffer_tokens}) exceeds "
+                f"sampler.max_tokens ({sampler.max_tokens})"
+            )
+        metric = self.filter.metric if self.filter else "correct"
+        if isinstance(self.judger, s.MathJudger) and metric not in ("correct", "reward"):
+            raise ValueError(
+                f"filter.metric is {metric!r}, but the math judger has only correct and reward"
+            )
+        return self

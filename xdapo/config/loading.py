@@ -1,0 +1,101 @@
+"""Runs a config module and applies the environment's and the command line's overrides."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from pydantic import ValidationError
+
+from xdapo.config.experiment import Experiment
+from xdapo.config.messages import explain
+from xdapo.config.overrides import apply_overrides
+from xdapo.errors import InputError, describe
+
+ENVIRONMENT = {
+    "MODEL_PATH": "model.path",
+    "DATA_PATH": "data.train",
+    "EVAL_DATA_PATH": "data.eval",
+    "WORK_DIR": "work_dir",
+}
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    experiment: Experiment
+    size: str | None  # which size was chosen and why, if the config has two
+    overrides: list[str]  # each one, as shown to the user
+
+
+def load_config(path: Path, arguments: Sequence[str] = ()) -> LoadedConfig:
+    typed = [_split(argument) for argument in arguments]
+    # A config that looks at DATA_PATH must also see it when it is given as data.train=...
+    mirrored = {name: text for name, key in ENVIRONMENT.items() for k, text in typed if k == key}
+    with _environment(mirrored):
+        experiment = _execute(path)
+
+    overrides, shown = [], []
+    for name, key in ENVIRONMENT.items():
+        if name not in mirrored and (text := os.environ.get(name)):
+            overrides.append((key, text))
+            shown.append(f"{key}={text} (from {name})")
+    overrides += typed
+    shown += arguments
+    keys = {key for key, _ in overrides}
+    if "data.train" in keys and "data.eval" not in keys and experiment.data.eval:
+        overrides.append(("data.eval", "none"))
+        shown.append("data.eval=none (a slice of the new training file is held out)")
+    try:
+        return LoadedConfig(apply_overrides(experiment, overrides), experiment._size, shown)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+
+
+def _split(argument: str) -> tuple[str, str]:
+    key, equals, text = argument.partition("=")
+    if not equals or not key:
+        raise InputError(f"{argument!r} is not an override: write key=value, as in steps=3")
+    return key, text
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _execute(path: Path) -> Experiment:
+    if not path.is_file():
+        raise InputError(f"no config file at {path}; `xdapo init FILE` writes one to start from")
+    module = ModuleType("xdapo_experiment")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses and pickle look their module up
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # so that a config can import the files beside it
+    try:
+        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+    except InputError:
+        raise
+    except Exception as error:
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
+        ]
+        where = f"{path}, line {lines[-1]}" if lines else str(path)
+        cause = explain(error) if isinstance(error, ValidationError) else describe(error)
+        raise InputError(f"{where}: {cause}") from None
+    experiment = getattr(module, "experiment", None)
+    if not isinstance(experiment, Experiment):
+        raise InputError(f"{path} must define `experiment = c.Experiment(...)`")
+    return experiment

@@ -1,0 +1,98 @@
+"""`key=value` overrides. They are validated together, so one may depend on another."""
+
+import ast
+import json
+from collections.abc import Sequence
+from types import NoneType
+from typing import Any, get_args
+
+from xdapo.config.experiment import Experiment
+from xdapo.config.messages import unknown
+from xdapo.config.sections import Section
+from xdapo.errors import InputError
+
+_NONE = ("none", "None", "null")
+_RUN_LENGTHS = {"steps": "epochs", "epochs": "steps"}
+
+
+def apply_overrides(experiment: Experiment, overrides: Sequence[tuple[str, str]]) -> Experiment:
+    values = _unfold(experiment)
+    keys = {key for key, _ in overrides}
+    # Kinds first, so that `schedule.oversample=1 schedule=synchronous` loses nothing.
+    for key, text in sorted(overrides, key=lambda override: "." in override[0]):
+        try:
+            _assign(values, key.split("."), text)
+        except LookupError as error:
+            raise InputError(f"{key}={text}: {error.args[0]}") from None
+        if key in _RUN_LENGTHS and text not in _NONE and _RUN_LENGTHS[key] not in keys:
+            values[_RUN_LENGTHS[key]] = None
+    return Experiment.model_validate(values)
+
+
+def _unfold(section: Section) -> dict[str, Any]:
+    return {name: _unfold(v) if isinstance(v, Section) else v for name, v in section}
+
+
+def _assign(values: dict[str, Any], path: list[str], text: str) -> None:
+    name, *rest = path
+    annotation = _annotation(Experiment, name)
+    kinds = {
+        _kind(option): option
+        for option in (annotation, *get_args(annotation))
+        if isinstance(option, type) and issubclass(option, Section)
+    }
+    if not kinds:
+        _set(values, Experiment, path, text)
+    elif rest:
+        if values[name] is None:  # setting a field turns its section on
+            values[name] = {}
+        section = kinds.get(values[name].get("kind")) or next(iter(kinds.values()))
+        _set(values[name], section, rest, text)
+    elif text in _NONE and NoneType in get_args(annotation):
+        values[name] = None
+    elif text in kinds:
+        if (values[name] or {}).get("kind") != text:
+            values[name] = {"kind": text}
+    elif named := [kind for kind in kinds if kind]:
+        raise LookupError(
+            unknown("kind", text, named + ["none"] * (NoneType in get_args(annotation)))
+        )
+    else:
+        raise LookupError(f"{name} is a section: set one of its fields, as in {name}.FIELD=VALUE")
+
+
+def _kind(section: type[Section]) -> str | None:
+    field = section.model_fields.get("kind")
+    return field.default if field else None
+
+
+def _annotation(section: type[Section], name: str) -> Any:
+    if name not in section.model_fields:
+        raise LookupError(unknown("field", name, section.model_fields))
+    return section.model_fields[name].annotation
+
+
+def _set(values: dict[str, Any], section: type[Section], path: list[str], text: str) -> None:
+    annotation = _annotation(section, path[0])
+    if len(path) > 1:  # into a dict, such as model.config_overrides.rope_parameters.rope_theta
+        for name in path[:-1]:
+            if not isinstance(inner := values.get(name, {}), dict):
+                raise LookupError(f"{name} has no fields")
+            values[name] = values = dict(inner)  # a copy, so that the config's own stays as it is
+    is_text = len(path) == 1 and _takes_text(annotation)
+    values[path[-1]] = None if text in _NONE else text if is_text else _literal(text)
+
+
+def _takes_text(annotation: Any) -> bool:
+    """Whether this is str or an optional str, where `name=007` must stay as typed."""
+    options = get_args(annotation) if NoneType in get_args(annotation) else (annotation,)
+    return any(getattr(option, "__origin__", option) is str for option in options)
+
+
+def _literal(text: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError):
+            continue
+    return text

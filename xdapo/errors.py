@@ -1,0 +1,31 @@
+"""The failures that end a run with a message instead of a traceback."""
+
+
+class XdapoError(Exception):
+    """A failure whose message says all that the user needs."""
+
+    exit_status = 1
+
+
+class InputError(XdapoError):
+    """A bad config, file or model."""
+
+    exit_status = 2
+
+
+class RunError(XdapoError):
+    """The run cannot go on."""
+
+
+class StallError(RunError):
+    """The device stopped answering, so nothing more can be asked of it."""
+
+
+class SignalError(XdapoError):
+    """SIGINT or SIGTERM asked the run to stop."""
+
+    exit_status = 75
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

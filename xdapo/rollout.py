@@ -1,0 +1,126 @@
+"""The records that the parts of a run hand to each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    id: str
+    messages: list[dict[str, str]]
+    answer: str
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the row's other values
+    prompt: Ids = field(default_factory=lambda: np.empty(0, np.int32))  # once rendered
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A judger's word on one response."""
+
+    reward: float
+    correct: bool | None = None
+    parts: Mapping[str, float] = field(default_factory=dict)
+    answer: str | None = None  # what the judger took the response to say
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+class Fate(StrEnum):
+    TRAINED = "trained"
+    FILTERED = "filtered"
+    EXPIRED = "expired"
+    FAILED = "failed"
+
+
+class Outcome(StrEnum):
+    """What judging made of a group: it is kept, or why it is not."""
+
+    KEPT = "kept"
+    ALL_RIGHT = "all right"
+    ALL_WRONG = "all wrong"
+    CUT_OFF = "cut off"
+    NO_ANSWER = "no answer found"
+    SAME_SCORE = "same score"
+    FAILED = "judger failed"
+
+
+@dataclass(frozen=True, eq=False)
+class Generation:
+    """The tokens that one engine request made, all with one version of the weights."""
+
+    ids: Ids
+    logprobs: Floats
+    version: int
+    finish: Finish | None  # None: interrupted
+    error: str | None = None  # the fault that interrupted it, if one did
+
+
+@dataclass(eq=False)
+class Rollout:
+    """One response, from its first token to its verdict."""
+
+    seed: int  # of its own random stream
+    temperature: float
+    ids: Ids = field(default_factory=lambda: np.empty(0, np.int32))
+    logprobs: Floats = field(default_factory=lambda: np.empty(0, np.float32))  # the engine's
+    mask: NDArray[np.bool_] = field(default_factory=lambda: np.empty(0, np.bool_))  # in the loss?
+    versions: list[tuple[int, int]] = field(default_factory=list)  # (weight version, tokens) runs
+    finish: Finish | None = None
+    verdict: Verdict | None = None
+    error: str | None = None  # why there is no verdict
+
+    def extend(self, generation: Generation) -> None:
+        self.finish = generation.finish
+        count = len(generation.ids)
+        if not count:
+            return
+        logprobs = generation.logprobs
+        if len(logprobs) != count:  # with some missing, none can be matched to its token
+            logprobs = np.full(count, np.nan, np.float32)
+        self.ids = np.concatenate([self.ids, generation.ids])
+        self.logprobs = np.concatenate([self.logprobs, logprobs])
+        self.mask = np.concatenate([self.mask, np.isfinite(logprobs)])
+        if self.versions and self.versions[-1][0] == generation.version:
+            count += self.versions.pop()[1]
+        self.versions.append((generation.version, count))
+
+    def token_versions(self) -> NDArray[np.int64]:
+        runs = np.array(self.versions, np.int64).reshape(-1, 2)
+        return np.repeat(runs[:, 0], runs[:, 1])
+
+
+@dataclass(eq=False)
+class Group:
+    """The sibling rollouts of one draw of a problem."""
+
+    number: int  # the draw; kept when the group is reset
+    problem: Problem
+    rollouts: list[Rollout]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(rollout.ids) for rollout in self.rollouts)
+
+    def age(self, version: int) -> int:
+        """That of its oldest token. Tokens still to come will be of the current version."""
+        oldest = min((r.versions[0][0] for r in self.rollouts if r.versions), default=version)
+        return version - oldest
+
+    def verdicts(self) -> list[tuple[Rollout, Verdict]]:
+        return [(r, r.verdict) for r in self.rollouts if r.verdict is not None]
+
+    def reset(self) -> "Group":
+        """The same draw, with nothing generated."""
+        rollouts = [Rollout(r.seed, r.temperature) for r in self.rollouts]
+        return Group(self.number, self.problem, rollouts)

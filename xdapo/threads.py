@@ -1,0 +1,47 @@
+"""Blocking work off the event loop, on threads that cannot keep a dying process alive."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class WorkThread:
+    """Runs calls one at a time, in order. Unlike an executor's, its thread is a daemon."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+    def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        future: Future[T] = Future()
+        self._calls.put((partial(function, *args), future))
+        return asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        while item := self._calls.get():
+            call, future = item
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except (SystemExit, StopIteration) as error:  # neither can cross into asyncio
+                    future.set_exception(RuntimeError(repr(error)))
+                except BaseException as error:
+                    future.set_exception(error)
+            del item, call, future  # or a finished call's tensors would live until the next
+
+
+async def in_own_thread(function: Callable[..., T], *args: Any) -> T:
+    """For a call that may never return: giving up on it holds no other call back."""
+    thread = WorkThread("xdapo-call")
+    result = thread.run(function, *args)
+    thread.close()
+    return await result
