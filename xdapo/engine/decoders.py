@@ -1,0 +1,233 @@
+"""The model's side of generation: rows of tokens whose keys and values are cached.
+
+A row is one distinct sequence. Requests that have drawn the same tokens so far share a row, which
+forks when they part.
+"""
+
+import copy
+from typing import Any, Protocol
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from xdapo.engine.few_rows import cpu_linear_layers, weights_first
+from xdapo.errors import RunError
+from xdapo.model.attention import PackedAttention, run_packed
+from xdapo.model.layout import lay_out
+from xdapo.model.trunk import run_plain, run_trunk
+from xdapo.rollout import Ids
+
+_PREFILL_TOKENS = 4096  # of one pass, unless a single prompt's rows need more
+
+
+class Decoder(Protocol):
+    def capacity(self) -> int:
+        """The most rows that it can hold."""
+
+    def add(self, groups: list[list[Ids]]) -> Tensor:
+        """Appends a row for each sequence of each group, and returns their next logits."""
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        """Replaces the rows: row i is the old row parents[i] and tokens[i]. Returns next logits."""
+
+    def drop_rows(self) -> None: ...
+
+    def release(self) -> None:
+        """Drops the rows and gives their memory back."""
+
+
+class BatchedDecoder:
+    """All rows in one forward pass, over one preallocated cache."""
+
+    def __init__(self, model: Any, max_rows: int, max_length: int, memory_fraction: float) -> None:
+        self._model = model
+        self._max_rows = max_rows
+        self._max_length = max_length
+        self._linear_layers = cpu_linear_layers(model)
+        self._memory_fraction = memory_fraction
+        self._cache: Tensor | None = (
+            None  # [layers, key and value, slots, heads, length, head size]
+        )
+        self._slots: list[int] = []  # of each row; always a permutation of 0 to rows - 1
+        self._lengths: list[int] = []  # of each row
+
+    def capacity(self) -> int:
+        return self._allocated().shape[2]
+
+    def _allocated(self) -> Tensor:
+        if self._cache is None:
+            config = self._model.config.get_text_config()
+            heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+            size = getattr(config, "head_dim", None)
+            row = (
+                heads,
+                self._max_length,
+                size or config.hidden_size // config.num_attention_heads,
+            )
+            layers, dtype, device = config.num_hidden_layers, self._model.dtype, self._model.device
+            row_bytes = layers * 2 * int(np.prod(row)) * dtype.itemsize
+            slots = min(
+                self._max_rows, int(self._memory_fraction * _free_bytes(device) // row_bytes)
+            )
+            if not slots:
+                raise RunError(
+                    f"one request's KV cache ({row_bytes / 1e9:.2g} GB) does not fit in "
+                    "engine.memory_fraction of the free memory"
+                )
+            # Zeros, since a masked position is still multiplied and must not hold NaN.
+            self._cache = torch.zeros((layers, 2, slots, *row), dtype=dtype, device=device)
+        return self._cache
+
+    def add(self, groups: list[list[Ids]]) -> Tensor:
+        logits, sequences, tokens = [], [], 0
+        for group in groups:
+            sequences += group
+            tokens += sum(map(len, group))
+            if tokens >= _PREFILL_TOKENS or group is groups[-1]:
+                logits.append(self._prefill(sequences))
+                sequences, tokens = [], 0
+        return torch.cat(logits)
+
+    def _prefill(self, sequences: list[Ids]) -> Tensor:
+        cache, device = self._allocated(), self._model.device
+        layout = lay_out(sequences)
+        lengths = [len(sequence) for sequence in sequences]
+        new_slots = np.arange(len(sequences)) + len(self._slots)
+        slots = torch.as_tensor(np.repeat(new_slots, lengths), device=device)
+        sources = torch.as_tensor(np.concatenate(layout.paths), device=device)
+        positions = torch.as_tensor(layout.positions, device=device)[sources]
+        packed = PackedAttention(layout, device)
+
+        def attention(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        ) -> Tensor:
+            cache[layer, 0][slots, :, positions] = key[sources]
+            cache[layer, 1][slots, :, positions] = value[sources]
+            return packed(layer, query, key, value, scale, window)
+
+        hidden = run_packed(self._model, layout, attention)
+        self._slots += new_slots.tolist()
+        self._lengths += lengths
+        return self._logits(hidden[[int(path[-1]) for path in layout.paths]])
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        self._rearrange(parents)
+        cache, device = self._allocated(), self._model.device
+        by_slot = np.argsort(self._slots)
+        ids = torch.as_tensor(np.array(tokens)[by_slot], device=device)
+        positions = torch.as_tensor(np.array(self._lengths)[by_slot], device=device)
+        self._lengths = [length + 1 for length in self._lengths]
+        attention = _CachedAttention(cache[:, :, : len(ids), :, : max(self._lengths)], positions)
+        with weights_first(self._linear_layers):
+            return self._logits(run_trunk(self._model, ids, positions, attention)[self._slots])
+
+    def _rearrange(self, parents: list[int]) -> None:
+        """Keeps the rows in the first slots, so that attention reads views and copies nothing."""
+        cache, count = self._allocated(), len(parents)
+        sources = [self._slots[parent] for parent in parents]
+        heirs = {slot: row for row, slot in enumerate(sources) if slot < count}
+        free = (slot for slot in range(count) if slot not in heirs)
+        self._lengths = [self._lengths[parent] for parent in parents]
+        self._slots = []
+        for row, (source, length) in enumerate(zip(sources, self._lengths, strict=True)):
+            slot = source if heirs.get(source) == row else next(free)
+            if slot != source:
+                cache[:, :, slot, :, :length] = cache[:, :, source, :, :length]
+            self._slots.append(slot)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._model.get_output_embeddings()(hidden)
+        return logits
+
+    def drop_rows(self) -> None:
+        self._slots, self._lengths = [], []
+
+    def release(self) -> None:
+        self.drop_rows()
+        self._cache = None
+
+
+class _CachedAttention:
+    """One new token for each slot, against all of that slot's keys."""
+
+    def __init__(self, cache: Tensor, positions: Tensor) -> None:
+        self._cache = cache
+        self._positions = positions
+        self._slots = torch.arange(len(positions), device=positions.device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def __call__(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        keys, values = self._cache[layer]
+        keys[self._slots, :, self._positions] = key
+        values[self._slots, :, self._positions] = value
+        # The query heads of a key head pose as its query positions, so no key is repeated.
+        grouped = query.unflatten(1, (key.shape[1], -1))
+        output = scaled_dot_product_attention(
+            grouped, keys, values, self._mask(window), scale=scale
+        )
+        return output.flatten(1, 2)
+
+    def _mask(self, window: int | None) -> Tensor:
+        if window not in self._masks:
+            length = self._cache.shape[4]
+            back = self._positions[:, None] - torch.arange(length, device=self._positions.device)
+            blocked = (back < 0) | (back >= (window or length))
+            mask = self._cache.new_zeros(blocked.shape).masked_fill_(blocked, -torch.inf)
+            self._masks[window] = mask[:, None, None]
+        return self._masks[window]
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+class PlainDecoder:
+    """One row at a time, through the model's own forward pass and cache: slow, and always right."""
+
+    def __init__(self, model: Any, max_rows: int) -> None:
+        self._model = model
+        self._max_rows = max_rows
+        self._caches: list[dict[str, Any]] = []  # for each row, the arguments that continue it
+
+    def capacity(self) -> int:
+        return self._max_rows
+
+    def add(self, groups: list[list[Ids]]) -> Tensor:
+        return torch.stack([self._append(ids.tolist(), {}) for group in groups for ids in group])
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        old, self._caches = self._caches, []
+        heirs = {parent: row for row, parent in enumerate(parents)}  # the last child needs no copy
+        logits = []
+        for row, (parent, token) in enumerate(zip(parents, tokens, strict=True)):
+            cache = old[parent] if heirs[parent] == row else copy.deepcopy(old[parent])
+            logits.append(self._append([token], cache))
+        return torch.stack(logits)
+
+    def _append(self, ids: list[int], cache: dict[str, Any]) -> Tensor:
+        row = torch.tensor(ids, device=self._model.device)
+        output = run_plain(self._model, row, 1, use_cache=True, **cache)
+        # Its name differs between architectures and between releases of transformers.
+        name = next(n for n in ("cache", "past_key_values", "cache_params") if n in output)
+        self._caches.append({name: output[name]})
+        logits: Tensor = output.logits[0, -1]
+        return logits
+
+    def drop_rows(self) -> None:
+        self._caches = []
+
+    release = drop_rows

@@ -1,0 +1,135 @@
+"""Finds and checks a model, and loads it. Nothing but `load_weights` reads a weight."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from xdapo.config import Model, Resources
+from xdapo.config.messages import unknown
+from xdapo.errors import InputError
+from xdapo.rollout import Ids
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    path: str
+    config: Any
+    tokenizer: Any
+    stop_ids: frozenset[int]
+    trust_remote_code: bool
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    def decode(self, ids: Ids | list[int]) -> str:
+        """Text for judgers and people. Ids in the padded part of the vocabulary have none."""
+        size = len(self.tokenizer)
+        known = [token for token in map(int, ids) if token < size]
+        return str(self.tokenizer.decode(known, clean_up_tokenization_spaces=False))
+
+    def load_weights(self, device: torch.device) -> Any:
+        """In fp32, whatever the checkpoint holds, and with dropout off."""
+        try:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.path,
+                config=self.config,
+                dtype=torch.float32,
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+            )
+        except Exception as error:
+            raise _unreadable("weights", self.path, error) from None
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{self.path} lacks {len(missing)} weights, such as {missing[0]}")
+        return model.to(device).eval()
+
+
+def find_model(config: Model) -> ModelSource:
+    if config.path is None:
+        raise InputError("no model: set MODEL_PATH or model.path")
+    transformers.logging.disable_progress_bar()
+    path, trust = _locate(config.path), config.trust_remote_code
+    try:
+        stored = AutoConfig.from_pretrained(path, trust_remote_code=trust)
+        for name in config.config_overrides:
+            if not hasattr(stored, name):
+                raise InputError(
+                    f"model.config_overrides: {unknown('key', name, stored.to_dict())}"
+                )
+        if config.config_overrides:
+            stored = AutoConfig.from_pretrained(
+                path, trust_remote_code=trust, **config.config_overrides
+            )
+    except InputError:
+        raise
+    except Exception as error:
+        raise _unreadable("config", path, error) from None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
+    except Exception as error:
+        raise _unreadable("tokenizer", path, error) from None
+    if not tokenizer.encode(
+        "1 + 1", add_special_tokens=False
+    ):  # built empty when files are missing
+        raise InputError(f"the model at {path} has no tokenizer files")
+    return ModelSource(path, stored, tokenizer, _stop_ids(path, stored, tokenizer), trust)
+
+
+def _locate(path: str) -> str:
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise InputError(f"{folder} is no model folder: it has no config.json")
+        if not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
+            raise InputError(f"the model folder {folder} holds no weights")
+        return str(folder)
+    if folder.exists() or path.startswith(("/", ".", "~")) or path.count("/") > 1:
+        raise InputError(f"no model folder at {path}")
+    return path  # a name on the hub
+
+
+def _unreadable(part: str, path: str, error: Exception) -> InputError:
+    where = "" if Path(path).is_dir() else " (no such folder, so taken as a hub name)"
+    cause = str(error).strip().split("\n")[0]
+    return InputError(f"cannot load the {part} of the model {path}{where}: {cause}")
+
+
+def _stop_ids(path: str, config: Any, tokenizer: Any) -> frozenset[int]:
+    """Every id that the model calls an end. Nothing else of generation_config.json is used."""
+    holders = [tokenizer, config.get_text_config()]
+    try:
+        holders.append(GenerationConfig.from_pretrained(path))
+    except OSError:
+        log.debug("%s has no generation_config.json", path)
+    except ValueError as error:
+        raise _unreadable("generation_config.json", path, error) from None
+    ids: set[int] = set()
+    for holder in holders:
+        if (value := getattr(holder, "eos_token_id", None)) is not None:
+            ids.update([value] if isinstance(value, int) else value)
+    return frozenset(ids)
+
+
+def choose_device(resources: Resources, model: Model) -> tuple[torch.device, torch.dtype]:
+    """Where the run computes, and in what."""
+    has_gpu = torch.cuda.is_available()
+    if resources.device == "cuda" and not has_gpu:
+        raise InputError("resources.device is cuda, but torch sees no GPU")
+    on_gpu = has_gpu and resources.device != "cpu"
+    if on_gpu and (count := torch.cuda.device_count()) > 1:
+        log.warning("%d GPUs are visible; this release trains on the first alone", count)
+    has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    in_bf16 = model.dtype == "bfloat16" or (model.dtype == "auto" and has_bf16)
+    return torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if in_bf16 else torch.float32

@@ -1,0 +1,76 @@
+"""AdamW on fp32 master weights, whatever the model computes in, and its learning rate."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from xdapo.config import Trainer
+
+
+def learning_rate(config: Trainer, step: int, total_steps: int) -> float:
+    """For the step that follows `step` finished ones. No step has a rate of zero."""
+    warmup = config.warmup if isinstance(config.warmup, int) else round(config.warmup * total_steps)
+    if step < warmup:
+        return config.lr * (step + 1) / warmup
+    done = (step - warmup) / max(total_steps - warmup, 1)
+    factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return config.lr * factors[config.lr_schedule]
+
+
+class MasterOptimizer:
+    """Takes an fp32 model and leaves it in `dtype`. Masters in bf16 would round updates away."""
+
+    def __init__(self, model: nn.Module, config: Trainer, dtype: torch.dtype) -> None:
+        self._max_norm = config.max_grad_norm
+        self._copies: list[tuple[Tensor, Tensor]] = []  # (the model's parameter, its master)
+        self.masters: list[Tensor] = list(model.parameters())
+        if dtype != torch.float32:  # parameters only: rotary frequencies must stay fp32
+            self._copies = [(parameter, parameter.detach()) for parameter in self.masters]
+            self.masters = [master for _, master in self._copies]
+            for parameter, master in self._copies:
+                parameter.data = master.to(dtype)
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+        self._adam = torch.optim.AdamW(
+            self.masters, config.lr, config.betas, weight_decay=config.weight_decay, fused=True
+        )
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        for master in self.masters:
+            if master.grad is None:  # a zero gradient still moves weights, by momentum and decay
+                master.grad = torch.zeros_like(master)
+        norm = nn.utils.get_total_norm([m.grad for m in self.masters if m.grad is not None])
+        if norm.isfinite():
+            if self._max_norm is not None and norm > self._max_norm:
+                nn.utils.clip_grads_with_norm_(self.masters, self._max_norm, norm)
+            self._adam.param_groups[0]["lr"] = lr
+            self._adam.step()
+            for parameter, master in self._copies:
+                parameter.copy_(master)
+        self._adam.zero_grad()
+        return norm.item()
+
+    @contextmanager
+    def masters_in_model(self) -> Iterator[None]:
+        working = [parameter.data for parameter, _ in self._copies]
+        for parameter, master in self._copies:
+            parameter.data = master
+        try:
+            yield
+        finally:
+            for (parameter, _), data in zip(self._copies, working, strict=True):
+                parameter.data = data
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    """Packs' gradients are summed in fp32."""
+    assert parameter.grad is not None
+    master.grad = (
+        parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    )
+    parameter.grad = None
