@@ -1,0 +1,99 @@
+"""The producer: keeps an agent loop running for every rollout that the buffer admits.
+
+- A rollout's task waits at the gate (shut between `pause` and the next `next_batch`), then for the
+  engine (which `pause` interrupts), then for the judger (which has a deadline).
+- `next_batch` waits for a group to be judged or for a task to fail, and asks the buffer again.
+- `pause` waits for the interrupted requests to hand their tokens to their rollouts.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from xdapo.agent.loop import AgentLoop
+from xdapo.buffer.replay import ReplayBuffer, StepRecord
+from xdapo.engine.protocol import Engine, Request
+from xdapo.rollout import Fate, Generation, Group, Problem, Rollout
+
+Judge = Callable[[Problem, Rollout], Awaitable[None]]
+
+
+class Producer:
+    def __init__(
+        self, buffer: ReplayBuffer, engine: Engine, agent: AgentLoop, judge: Judge
+    ) -> None:
+        self._buffer = buffer
+        self._engine = engine
+        self._agent = agent
+        self._judge = judge
+        self._tasks: dict[Group, set[asyncio.Task[None]]] = {}
+        self._gate = asyncio.Event()
+        self._changed = asyncio.Event()
+        self._in_engine = 0
+        self._failure: BaseException | None = None
+
+    async def next_batch(self) -> list[Group]:
+        """Generates until the step has its groups. Empty once the data is used up."""
+        self._gate.set()
+        while True:
+            self._changed.clear()
+            self._raise_failure()
+            if (batch := self._buffer.take_batch()) is not None:
+                return batch
+            for group in self._buffer.admit():
+                self._tasks[group] = {self._start(group, rollout) for rollout in group.rollouts}
+            await self._changed.wait()
+
+    async def pause(self) -> None:
+        """Frees the device. Rollouts keep their tokens and go on in the next `next_batch`."""
+        self._gate.clear()
+        while self._in_engine:
+            await self._engine.interrupt()
+            await asyncio.sleep(0)
+        await self._engine.interrupt()  # an idle engine still holds its cache
+        self._raise_failure()
+
+    def finish_step(self) -> StepRecord:
+        record = self._buffer.finish_step()
+        for settled in record.settled:
+            if settled.fate is Fate.EXPIRED:
+                for task in self._tasks.pop(settled.group, ()):
+                    task.cancel()
+        return record
+
+    async def close(self) -> None:
+        tasks = [task for group in self._tasks.values() for task in group]
+        self._tasks.clear()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def generate(self, request: Request) -> Generation:
+        """The engine as agent loops see it."""
+        while not self._gate.is_set():
+            await self._gate.wait()
+        self._in_engine += 1
+        try:
+            generation = await self._engine.generate(request)
+        finally:
+            self._in_engine -= 1
+        self._buffer.ledger.generated += len(generation.ids)
+        return generation
+
+    def _start(self, group: Group, rollout: Rollout) -> asyncio.Task[None]:
+        return asyncio.create_task(self._produce(group, rollout))
+
+    async def _produce(self, group: Group, rollout: Rollout) -> None:
+        try:
+            await self._agent(self, group, rollout)
+            await self._judge(group.problem, rollout)
+            if group in self._tasks and all(r.verdict or r.error for r in group.rollouts):
+                del self._tasks[group]
+                self._buffer.add_judged(group)
+                self._changed.set()
+        except Exception as error:
+            self._failure = self._failure or error
+            self._changed.set()
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure

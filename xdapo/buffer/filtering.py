@@ -1,0 +1,65 @@
+"""Dynamic sampling: which judged groups are worth training on, and why the others are not."""
+
+from collections import Counter
+
+from xdapo.config import DynamicSampling
+from xdapo.errors import InputError
+from xdapo.rollout import Finish, Group, Outcome, Verdict
+
+_ADVICE = {
+    Outcome.ALL_RIGHT: "The model already solves these problems: use harder ones.",
+    Outcome.ALL_WRONG: "The problems are too hard for this model: use easier ones, a stronger "
+    "model or more sampler.samples.",
+    Outcome.CUT_OFF: "Most responses hit the token limit before they answer: raise "
+    "sampler.max_tokens, or use easier problems or a stronger model.",
+    Outcome.NO_ANSWER: "The judger finds no answer in most responses: ask for one in "
+    "data.template, or set judger.extract=last_number.",
+    Outcome.SAME_SCORE: "The judger gives all the responses to a problem the same score.",
+    Outcome.FAILED: "The judger fails: the saved samples hold its errors.",
+}
+
+
+def classify(group: Group, config: DynamicSampling | None) -> Outcome:
+    judged = group.verdicts()
+    if len(judged) < 2:
+        return Outcome.FAILED
+    if config is None or len({_metric(verdict, config.metric) for _, verdict in judged}) > 1:
+        return Outcome.KEPT
+    marks = {verdict.correct for _, verdict in judged}
+    if marks == {True}:
+        return Outcome.ALL_RIGHT
+    if marks != {False}:
+        return Outcome.SAME_SCORE
+    # An all-wrong group goes by its commonest way of being wrong.
+    ways = Counter(
+        Outcome.CUT_OFF
+        if rollout.finish is Finish.LENGTH
+        else Outcome.NO_ANSWER
+        if verdict.answer == ""
+        else Outcome.ALL_WRONG
+        for rollout, verdict in judged
+    )
+    return ways.most_common(1)[0][0]
+
+
+def _metric(verdict: Verdict, name: str) -> float:
+    known = {**verdict.parts, "reward": verdict.reward, "correct": verdict.correct}
+    if (value := known.get(name)) is None:
+        given = ", ".join(key for key, item in known.items() if item is not None)
+        raise InputError(
+            f"filter.metric is {name!r}, but a verdict holds only: {given}. "
+            "Set filter.metric to one of those, or filter=none"
+        )
+    return value
+
+
+def diagnose(outcomes: Counter[Outcome], needed: int) -> str:
+    """Why a run of groups gave too little to learn from, and what to change."""
+    always = (Outcome.ALL_RIGHT, Outcome.ALL_WRONG, Outcome.CUT_OFF, Outcome.NO_ANSWER)
+    shown = [outcome for outcome in _ADVICE if outcome in always or outcomes[outcome]]
+    split = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in shown)
+    return (
+        f"too little learning signal: {outcomes[Outcome.KEPT]} of {outcomes.total()} groups in a "
+        f"row had both better and worse responses, and a batch needs {needed}. The others: "
+        f"{split}. {_ADVICE[max(shown, key=outcomes.__getitem__)]}"
+    )

@@ -1,0 +1,34 @@
+"""The token ledger: every generated token is trained, filtered, expired, failed or pending."""
+
+from dataclasses import dataclass
+
+from xdapo.rollout import Fate, Group, Rollout
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A group that has left the buffer."""
+
+    group: Group
+    fate: Fate
+
+    def fate_of(self, rollout: Rollout) -> Fate:
+        return Fate.FAILED if rollout.error is not None else self.fate
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.generated = 0  # counted as tokens leave the engine, apart from all the other counts
+        self._settled = dict.fromkeys(Fate, 0)
+
+    def settle(self, settled: Settled) -> None:
+        for rollout in settled.group.rollouts:
+            self._settled[settled.fate_of(rollout)] += len(rollout.ids)
+
+    def balance(self, pending: int) -> dict[str, int]:
+        """The running totals, checked against each other."""
+        totals = {fate.value: tokens for fate, tokens in self._settled.items()}
+        totals["pending"] = pending
+        if sum(totals.values()) != self.generated:
+            raise AssertionError(f"{self.generated} tokens were generated, but {totals} are known")
+        return {"generated": self.generated, **totals}
