@@ -1,0 +1,66 @@
+"""Asynchronous DAPO on maths problems: over-sampling, partial rollouts and dynamic sampling.
+
+    python -m xdapo.launch configs/dapo_math_async.py [key=value ...]
+
+MODEL_PATH, DATA_PATH, EVAL_DATA_PATH and WORK_DIR override what is here. SIZE picks full or small.
+"""
+
+import os
+
+from xdapo import config as c
+
+env = os.environ.get
+
+for switch, off in (("SP_SIZE", "1"), ("ENABLE_RETURN_ROUTED_EXPERTS", "0")):
+    if (env(switch) or off) != off:
+        raise ValueError(f"{switch}={env(switch)} is not supported by this release")
+
+# XTuner's asynchronous recipe, with dynamic sampling and truncated importance sampling added.
+full = c.Experiment(
+    name="dapo_math_async",
+    steps=500,
+    seed=123,
+    data=c.Data(max_prompt_tokens=2048),
+    resources=c.Resources(nodes=env("WORLD_SIZE") or 1),
+    engine=c.Embedded(max_requests=2048, memory_fraction=0.8),
+    sampler=c.Sampler(prompts=512, samples=16, max_tokens=8192, temperature=1.0),
+    schedule=c.Colocated(oversample=0.2, partial_rollouts=True, max_staleness=1, tail_batch=256),
+    filter=c.DynamicSampling(max_batches=30),
+    judger=c.MathJudger(),
+    overlong=c.Overlong(buffer_tokens=4096, penalty=1.0),
+    loss=c.PolicyLoss(
+        type=env("LOSS_TYPE") or "vanilla",
+        clip_low=0.2,
+        clip_high=0.28,
+        dual_clip=10.0,
+        tis_cap=2.0,
+        mode=env("LOSS_MODE") or "chunk",
+        chunk_tokens=512,
+    ),
+    trainer=c.Trainer(lr=1e-6, betas=(0.9, 0.95), weight_decay=0.1, updates=16, pack_tokens=32768),
+    evaluator=c.Evaluator(every=5),
+    checkpoint=c.Checkpoint(export_every=50),
+)
+
+# The same pipeline on a laptop. The demo's problems are one line long; real ones need more room.
+prompt_tokens, response_tokens = (256, 192) if env("DATA_PATH") else (64, 32)
+
+small = full.replace(
+    steps=10,
+    model=c.Model(path="HuggingFaceTB/SmolLM2-135M-Instruct"),
+    data=c.Data(
+        train="demo", system="Answer in one sentence.", max_prompt_tokens=prompt_tokens, holdout=48
+    ),
+    engine=c.Embedded(max_requests=96),
+    sampler=c.Sampler(prompts=4, samples=8, max_tokens=response_tokens, temperature=0.7),
+    schedule=full.schedule.replace(tail_batch=None),
+    filter=c.DynamicSampling(max_batches=10, on_exhausted="train"),
+    judger=c.MathJudger(extract="last_number"),
+    overlong=c.Overlong(buffer_tokens=response_tokens // 2),
+    trainer=full.trainer.replace(
+        lr=2e-5, updates=1, pack_tokens=2048, activation_checkpointing=False
+    ),
+    evaluator=c.Evaluator(every=5),
+)
+
+experiment = c.by_size(full=full, small=small)

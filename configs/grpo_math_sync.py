@@ -1,0 +1,40 @@
+"""Synchronous GRPO on maths problems: the on-policy baseline to compare DAPO with.
+
+    python -m xdapo.launch configs/grpo_math_sync.py [key=value ...]
+
+MODEL_PATH, DATA_PATH, EVAL_DATA_PATH and WORK_DIR override what is here. SIZE picks full or small.
+"""
+
+import os
+
+from xdapo import config as c
+
+# No filter, no length penalty, a symmetric clip, and the mean of each response's token mean.
+full = c.Experiment(
+    name="grpo_math_sync",
+    steps=500,
+    seed=123,
+    engine=c.Embedded(max_requests=2048, memory_fraction=0.8),
+    sampler=c.Sampler(prompts=512, samples=16, max_tokens=8192),
+    schedule=c.Synchronous(),
+    filter=None,
+    loss=c.PolicyLoss(type="grpo", clip_low=0.2, clip_high=0.2, dual_clip=None, tis_cap=None),
+    trainer=c.Trainer(lr=1e-6, updates=16),
+    checkpoint=c.Checkpoint(export_every=50),
+)
+
+prompt_tokens, response_tokens = (256, 192) if os.environ.get("DATA_PATH") else (64, 32)
+
+small = full.replace(
+    steps=10,
+    model=c.Model(path="HuggingFaceTB/SmolLM2-135M-Instruct"),
+    data=c.Data(
+        train="demo", system="Answer in one sentence.", max_prompt_tokens=prompt_tokens, holdout=48
+    ),
+    engine=c.Embedded(max_requests=96),
+    sampler=c.Sampler(prompts=8, samples=8, max_tokens=response_tokens, temperature=0.7),
+    judger=c.MathJudger(extract="last_number"),
+    trainer=c.Trainer(lr=2e-5, pack_tokens=2048, activation_checkpointing=False),
+)
+
+experiment = c.by_size(full=full, small=small)
