@@ -1,0 +1,213 @@
+import json
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from tiny import make_problem, make_tokenizer
+
+from xdapo import config as c
+from xdapo.data.demo import demo_rows
+from xdapo.data.problems import hold_out, read_problems
+from xdapo.data.prompts import Prompter
+from xdapo.data.sampler import ProblemSampler
+from xdapo.errors import InputError
+
+GSM8K = {"question": "Two and two?", "answer": "2 + 2 = <<2+2=4>>4\n#### 4"}
+DAPO = {
+    "data_source": "math_dapo",
+    "prompt": [{"content": "Two and two?", "role": "user"}],
+    "reward_model": {"ground_truth": "4", "style": "rule"},
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(rows, name="data.jsonl", **config):
+        path = tmp_path / name
+        if isinstance(rows, bytes):
+            path.write_bytes(rows)
+        elif name.endswith(".parquet"):
+            pq.write_table(pa.Table.from_pylist(rows), path)
+        else:
+            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return read_problems(str(path), c.Data(**config))
+
+    return write_and_read
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "data.parquet"])
+@pytest.mark.parametrize("row", [GSM8K, DAPO, {" Problem": "Two and two?", "ANSWER": 4}])
+def test_each_shape_reads_the_same_in_each_format(read, row, name):
+    [problem] = read([row], name)
+    assert (problem.messages, problem.answer) == (
+        [{"role": "user", "content": "Two and two?"}],
+        "4",
+    )
+    assert problem.id == read([GSM8K])[0].id
+    assert problem.columns == ({"data_source": "math_dapo"} if row is DAPO else {})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n"])
+def test_encodings_and_line_endings_do_not_matter(read, encoding, newline):
+    questions = ["café?", "a\u2028b"]
+    lines = [json.dumps({"question": q, "answer": 1}, ensure_ascii=False) for q in questions]
+    problems = read(newline.join(lines).encode(encoding))
+    assert [problem.messages[0]["content"] for problem in problems] == questions
+
+
+@pytest.mark.parametrize(
+    ("written", "gold"),
+    [
+        ('"025"', "025"),
+        ("27.0", "27.0"),
+        ('"1,200"', "1,200"),
+        ("0", "0"),
+        ("9007199254740993", "9007199254740993"),
+        ("0.12345678901234567890123", "0.12345678901234567890123"),
+        ("1e-7", "0.0000001"),
+    ],
+)
+def test_golds_are_kept_exactly(read, written, gold):
+    assert read(f'{{"question": "q", "answer": {written}}}'.encode())[0].answer == gold
+
+
+def test_parquet_numbers_are_kept_exactly(read):
+    assert read([{"question": "q", "answer": 2**53 + 1}], "a.parquet")[0].answer == str(2**53 + 1)
+    assert read([{"question": "q", "answer": 0.1}], "a.parquet")[0].answer == "0.1"
+
+
+def test_repeats_are_merged_and_conflicts_dropped_and_both_are_reported(read, caplog):
+    caplog.set_level("INFO", "xdapo")
+    rows = [
+        {"question": q, "answer": a} for q, a in [("a", 1), ("b", 2), ("c", 3)] * 100 + [("b", 9)]
+    ]
+    assert [problem.answer for problem in read(rows)] == ["1", "3"]
+    assert "301 rows hold 3 distinct problems" in caplog.text
+    assert (
+        "dropped 1 problems whose repeats disagree on the answer (the first at row 301)"
+        in caplog.text
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "holds no problems"),
+        (b'{"question": "q", "answer": 1}\n{"question": "r", "ans', "row 2: not valid JSON"),
+        (b"[1, 2]", "row 1: not a JSON object"),
+        (
+            b'{"text": "q", "answer": 1}',
+            "row 1: no value in any of the columns prompt.*it has text",
+        ),
+        (b'{"question": "q", "answer": null}', "row 1: no value"),
+        (b'{"question": "q", "answer": " "}', "answer is empty"),
+        (b'{"question": "q", "answer": NaN}', "must be text or a number"),
+        (b'{"question": "q", "answer": [1, 2]}', "must be text or a number"),
+        (b'{"question": "", "answer": 1}', "question is empty"),
+        (b'{"question": "\\ud800", "answer": 1}', "surrogate"),
+        (b'{"prompt": [{"role": "assistant", "content": "x"}], "answer": 1}', "must be the user's"),
+        (b'{"question": "caf\xe9", "answer": 1}', "UTF-8"),
+        (b"PAR1 cut short", "not a whole parquet file"),
+    ],
+)
+def test_a_broken_file_is_refused_with_its_name_row_and_cause(read, content, cause):
+    with pytest.raises(InputError, match=rf"data\.jsonl.*{cause}"):
+        read(content)
+
+
+def test_the_prompt_is_under_full_control(read, tmp_path):
+    row = {**DAPO, "prompt": [{"role": "system", "content": "old"}, *DAPO["prompt"]]}
+
+    def prompt(**config):
+        prompter = Prompter(c.Data(**config), make_tokenizer())
+        [problem] = prompter.tokenize(read([row], **config), "data")
+        assert make_tokenizer().decode(problem.prompt) == prompter.render(problem)
+        return prompter.render(problem)
+
+    assert prompt() == "[system]old<eos>[user]Two and two?<eos>[assistant]"
+    assert prompt(
+        system="new", template="{problem} \\boxed{}", template_kwargs={"think": True}
+    ) == ("[system]new<eos>[user]Two and two? \\boxed{}<eos>[assistant]<think>")
+    assert prompt(chat_template=None, template="Q: {problem}\nA:") == "old\n\nQ: Two and two?\nA:"
+    (tmp_path / "own.jinja").write_text("<{{ messages[-1].content }}>")
+    assert prompt(chat_template=str(tmp_path / "own.jinja")) == "<Two and two?>"
+    with pytest.raises(InputError, match="thinking, which the chat template never reads"):
+        prompt(template_kwargs={"thinking": True})
+
+
+def test_a_model_with_no_chat_template_is_told_how_to_go_without():
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = None
+    with pytest.raises(InputError, match=r"data\.chat_template=none"):
+        Prompter(c.Data(), tokenizer)
+
+
+def test_a_prompt_that_the_chat_template_makes_too_long_is_dropped_with_a_count(read, caplog):
+    problems = read([{"question": "x" * length, "answer": length} for length in (2, 3)])
+    [kept] = Prompter(c.Data(max_prompt_tokens=20), make_tokenizer()).tokenize(problems, "data")
+    assert (kept.answer, len(kept.prompt)) == ("2", 20)
+    assert "dropped 1 of 2 prompts" in caplog.text
+
+
+def test_the_held_out_slice_does_not_depend_on_row_order(read):
+    rows = [{"question": f"q{n}", "answer": n} for n in range(50)]
+    slices = [[p.answer for p in hold_out(read(order), 8)] for order in (rows, rows[::-1])]
+    assert slices[0] == slices[1]
+    assert (len(slices[0]), len(hold_out(read(rows), 256))) == (8, 10)
+
+
+def test_demo_answers_are_right_and_no_held_out_sum_is_trained_on():
+    def sums(held_out):
+        found = []
+        for row in demo_rows(held_out=held_out):
+            a, b = map(int, re.findall(r"\d+", row["question"]))
+            sign = "+" if "more" in row["question"] else "-" if "left" in row["question"] else "*"
+            assert int(row["answer"]) == {"+": a + b, "-": a - b, "*": a * b}[sign]
+            found.append((sign, *sorted((a, b))))
+        return found
+
+    assert len(set(sums(True))) == 96
+    assert not set(sums(True)) & set(sums(False))
+
+
+def draws(seed, count, start=0):
+    sampler = ProblemSampler([make_problem(str(n)) for n in range(10)], c.Sampler(), seed, 3)
+    sampler.drawn = start
+    return [sampler.draw() for _ in range(count)]
+
+
+def order(groups):
+    return [group.problem.answer for group in groups]
+
+
+def test_each_epoch_is_a_new_seeded_order_of_all_the_problems():
+    epochs = [order(draws(0, 30))[start : start + 10] for start in (0, 10, 20)]
+    assert all(Counter(epoch) == Counter("0123456789") for epoch in epochs)
+    assert epochs[0] != epochs[1]
+    assert order(draws(0, 30)) == order(draws(0, 30)) != order(draws(1, 30))
+    for start in (4, 10):
+        assert order(draws(0, 12, start)) == order(draws(0, 30))[start : start + 12]
+
+
+def test_no_two_rollouts_share_a_random_stream():
+    seeds = [r.seed for seed in (0, 1) for group in draws(seed, 30) for r in group.rollouts]
+    assert len(set(seeds)) == len(seeds) == 480
+
+
+@pytest.mark.skipif("XDAPO_TEST_DATA" not in os.environ, reason="XDAPO_TEST_DATA is not set")
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("dapo_math_17k.parquet", 17398 - 7),
+        ("gsm8k_train_2000.jsonl", 2000),
+        ("xtuner_gsm8k_val.jsonl", 100),
+        ("aime24.jsonl", 30),
+    ],
+)
+def test_public_files_load_whole(name, count):
+    assert len(read_problems(str(Path(os.environ["XDAPO_TEST_DATA"]) / name), c.Data())) == count

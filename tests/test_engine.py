@@ -1,0 +1,304 @@
+"""The embedded engine against transformers' own forward pass."""
+
+import asyncio
+import copy
+import threading
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import numpy as np
+import pytest
+import torch
+from tiny import ALL, EOS, FAST, VOCABULARY, ids, make_model, make_tokenizer, own_logprobs
+
+from xdapo import config as c
+from xdapo.engine.batcher import Batcher, Job
+from xdapo.engine.decoders import BatchedDecoder
+from xdapo.engine.embedded import EmbeddedEngine, choose_decoder
+from xdapo.engine.protocol import Request, Sampling
+from xdapo.engine.sampling import sample, uniform
+from xdapo.errors import RunError, StallError
+from xdapo.rollout import Finish, Rollout
+from xdapo.threads import WorkThread
+
+TOKENIZER = make_tokenizer()
+PROMPT = [5, 6, 7, 8]
+
+
+def request(prompt=PROMPT, response=(), seed=0, group=0, max_tokens=12, **sampling):
+    return Request(ids(prompt), ids(response), Sampling(max_tokens, **sampling), seed, group)
+
+
+def make_batcher(model, max_requests=64):
+    decoder = choose_decoder(model, c.Embedded(max_requests=max_requests), max_length=128)
+    return Batcher(decoder, TOKENIZER.decode)
+
+
+def run(batcher, requests, every=0):
+    """With `every`, a group arrives every so many steps, among those that are running."""
+    jobs = [Job(item) for item in requests]
+    for step in range(10_000):
+        arrivals = [job for job in jobs if job.request.group * every == step]
+        if all(job.finish for job in jobs):
+            return jobs
+        if arrivals or any(not j.finish and j.request.group * every < step for j in jobs):
+            batcher.step(arrivals)
+    raise AssertionError("the batcher never finished")
+
+
+def mixed_requests():
+    """Unequal prompts and limits, resumed siblings, and temperatures at which siblings fork late."""
+    rng = np.random.default_rng(0)
+    requests = []
+    for group in range(4):
+        prompt = [9, 9, *rng.integers(VOCABULARY, size=3 * group + 1)]
+        for sibling in range(4):
+            response = rng.integers(VOCABULARY, size=sibling * (group % 2))
+            options = {"temperature": (1.0, 0.6, 0.15, 0.15)[group], "max_tokens": 5 + 4 * sibling}
+            requests.append(request(prompt, response, 10 * group + sibling, group, **options))
+    return requests
+
+
+def gaps(pristine, jobs):
+    return np.concatenate(
+        [
+            job.logprobs
+            - own_logprobs(
+                pristine,
+                [*job.request.prompt, *job.request.response],
+                job.ids,
+                job.request.sampling.temperature,
+            )
+            for job in jobs
+        ]
+    )
+
+
+@asynccontextmanager
+async def serving(model, stall_s=60):
+    thread = WorkThread("test")
+    decoder = choose_decoder(model, c.Embedded(max_requests=4), max_length=128)
+    engine = EmbeddedEngine(decoder, TOKENIZER.decode, thread, stall_s)
+    yield engine
+    await engine.close()
+    thread.close()
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_logprobs_are_transformers_own(name):
+    model = make_model(name)
+    pristine = copy.deepcopy(model)
+    decoder = choose_decoder(model, c.Embedded(max_requests=10), max_length=64)
+    assert isinstance(decoder, BatchedDecoder) == (name in FAST)
+    jobs = run(Batcher(decoder, TOKENIZER.decode), mixed_requests(), every=3)
+    assert np.abs(gaps(pristine, jobs)).max() < 2e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize("name", FAST)
+def test_logprobs_on_cuda_are_transformers_own(name, dtype, tolerance):
+    pristine = make_model(name).cuda()
+    decoder = choose_decoder(copy.deepcopy(pristine).to(dtype), c.Embedded(), max_length=64)
+    assert isinstance(decoder, BatchedDecoder)
+    jobs = run(Batcher(decoder, TOKENIZER.decode), mixed_requests(), every=3)
+    assert np.abs(gaps(pristine, jobs)).mean() < tolerance
+
+
+def test_a_model_that_needs_the_plain_path_says_why(caplog):
+    choose_decoder(make_model("qwen3_5_recurrent"), c.Embedded(), 64)
+    assert "one sequence at a time" in caplog.text
+    assert "linear_attention layers" in caplog.text
+
+
+def test_greedy_decoding_is_that_of_generate():
+    model = make_model("qwen2")
+    expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False)
+    [job] = run(make_batcher(model), [request(temperature=0.0, stop_ids=frozenset({EOS}))])
+    assert job.ids == expected[0, len(PROMPT) :].tolist()
+
+
+def test_batching_does_not_change_what_is_sampled():
+    model = make_model()
+    outputs = [
+        [job.ids for job in run(make_batcher(model, size), mixed_requests(), every)]
+        for size, every in ((64, 0), (1, 0), (3, 0), (6, 2))
+    ]
+    assert all(output == outputs[0] for output in outputs)
+    assert len({tuple(response[:5]) for response in outputs[0][:4]}) == 4
+
+
+def test_a_groups_prompt_is_prefilled_once_and_finished_rows_leave_at_once():
+    model, passes = make_model(), []
+    batcher = make_batcher(model, max_requests=5)
+    model.get_input_embeddings().register_forward_hook(lambda _, x, __: passes.append(x[0].numel()))
+    prompts = [list(range(1, 21)), list(range(31, 61))]
+    requests = [
+        request(
+            prompt, seed=4 * group + sibling, group=group, max_tokens=2 + sibling, temperature=9.0
+        )
+        for group, prompt in enumerate(prompts)
+        for sibling in range(4)
+    ]
+    run(batcher, requests)
+    assert passes == [20, 4, 3, 2, 1, 30, 4, 3, 2, 1]
+
+
+@pytest.mark.parametrize("cut", [{"top_p": 0.8}, {"top_k": 3}])
+def test_logprobs_are_taken_before_any_cut(cut):
+    model = make_model()
+    pristine = copy.deepcopy(model)
+    jobs = run(make_batcher(model), [request(seed=seed, **cut) for seed in range(4)])
+    assert np.abs(gaps(pristine, jobs)).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.1, 0.4, 0, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 0, 4 / 30, 9 / 30]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 0, 3 / 7]),
+        ({"top_p": 0.75}, [0, 4 / 9, 0, 2 / 9, 3 / 9]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 0, 3 / 7]),
+        ({"stop_ids": frozenset({1})}, [1 / 6, 0, 0, 2 / 6, 3 / 6]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_frequencies(options, expected):
+    draws = [uniform(seed, position) for seed in range(200) for position in range(100)]
+    logits = torch.tensor([0.1, 0.4, 0, 0.2, 0.3]).log().expand(len(draws), 5)
+    counts = Counter(sample(logits, draws, Sampling(1, **options), may_stop=False)[0].tolist())
+    assert [counts[token] / len(draws) for token in range(5)] == pytest.approx(expected, abs=0.012)
+    assert set(counts) == {token for token in range(5) if expected[token]}
+
+
+def test_any_stop_id_ends_a_response_and_is_part_of_it_even_at_the_limit():
+    batcher = make_batcher(make_model())
+    [free] = run(batcher, [request(max_tokens=8)])
+    assert (free.finish, len(set(free.ids))) == (Finish.LENGTH, 8)
+    for place in (2, 7):
+        [job] = run(
+            batcher, [request(max_tokens=8, stop_ids=frozenset({free.ids[7], free.ids[place]}))]
+        )
+        assert (job.finish, job.ids) == (Finish.STOP, free.ids[: place + 1])
+        assert len(job.logprobs) == place + 1
+
+
+def test_min_tokens_holds_the_stop_back():
+    stops = frozenset(range(0, VOCABULARY - 3))
+    requests = [request(seed=seed, stop_ids=stops, min_tokens=4) for seed in range(8)]
+    jobs = run(make_batcher(make_model()), requests)
+    assert min(len(job.ids) for job in jobs) == 5
+
+
+@pytest.mark.parametrize("resumed", [0, 5])
+def test_a_stop_string_is_found_across_tokens_and_across_an_interruption(resumed):
+    model = make_model()
+    [free] = run(make_batcher(model), [request()])
+
+    def decode(tokens):
+        return "".join(chr(0x100 + token) for token in tokens)
+
+    batcher = Batcher(choose_decoder(model, c.Embedded(), 32), decode)
+    stops = ("never", decode(free.ids[3:6]))
+    [job] = run(batcher, [request(response=free.ids[:resumed], stop_strings=stops)])
+    assert (job.finish, job.ids) == (Finish.STOP, free.ids[resumed:6])
+
+
+async def interrupted_after(engine, model, item, tokens):
+    """Interrupts while the forward pass that makes the last of `tokens` tokens is under way."""
+    loop, reached, go_on, passes = (
+        asyncio.get_running_loop(),
+        asyncio.Event(),
+        threading.Event(),
+        [],
+    )
+
+    def count(*_):
+        passes.append(1)
+        if len(passes) == tokens:
+            loop.call_soon_threadsafe(reached.set)
+            go_on.wait(30)
+
+    with model.get_input_embeddings().register_forward_hook(count):
+        task = asyncio.create_task(engine.generate(item))
+        await (reached.wait() if tokens else asyncio.sleep(0))
+        loop.call_soon(go_on.set)
+        await engine.interrupt()
+        return await task
+
+
+async def test_a_rollout_interrupted_at_0_60_and_99_of_100_tokens_is_the_unbroken_one():
+    model = make_model()
+    async with serving(model) as engine:
+        unbroken = await engine.generate(request(max_tokens=100))
+        rollout = Rollout(seed=0, temperature=1.0)
+        for version, total in enumerate((0, 60, 99), start=1):
+            item = request(response=rollout.ids, max_tokens=100)
+            rollout.extend(await interrupted_after(engine, model, item, total - len(rollout.ids)))
+            assert (len(rollout.ids), rollout.finish) == (total, None)
+            await engine.load(version)
+        rollout.extend(await engine.generate(request(response=rollout.ids, max_tokens=100)))
+    assert rollout.finish is Finish.LENGTH
+    assert rollout.ids.tolist() == unbroken.ids.tolist()
+    assert rollout.logprobs == pytest.approx(unbroken.logprobs, abs=1e-4)
+    assert rollout.versions == [(1, 60), (2, 39), (3, 1)]
+    assert len(rollout.mask) == len(rollout.token_versions()) == 100
+
+
+async def test_after_a_load_nothing_of_the_old_weights_is_used():
+    model, other = make_model(), make_model(seed=1)
+    async with serving(model) as engine:
+        first = await interrupted_after(engine, model, request(), 5)
+        model.load_state_dict(other.state_dict())
+        await engine.load(1)
+        for response in ([], first.ids.tolist()):
+            result = await engine.generate(request(response=response))
+            expected = own_logprobs(other, PROMPT + response, result.ids)
+            assert result.logprobs == pytest.approx(expected, abs=1e-4)
+            assert result.version == 1
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        TOKENIZER.convert_tokens_to_ids(["a", "b"]),  # the tokenizer would merge these
+        TOKENIZER.encode("é")[:1],  # half a character
+        [VOCABULARY - 1],  # in the padded part of the vocabulary
+    ],
+)
+def test_a_rollout_resumes_from_its_own_ids_whatever_text_they_make(response):
+    model = make_model()
+    pristine = copy.deepcopy(model)
+    jobs = run(make_batcher(model), [request(response=response)])
+    assert np.abs(gaps(pristine, jobs)).max() < 1e-4
+
+
+async def test_a_failed_step_returns_the_tokens_so_far_and_the_engine_goes_on():
+    model, passes = make_model(), []
+
+    def fail_once(*_):
+        passes.append(1)
+        if len(passes) == 4:
+            raise RuntimeError("lost the device")
+
+    async with serving(model) as engine:
+        whole = await engine.generate(request())
+        model.model.layers[1].register_forward_hook(fail_once)
+        broken = await engine.generate(request())
+        rest = await engine.generate(request(response=broken.ids))
+    assert (len(broken.ids), broken.error) == (3, "RuntimeError: lost the device")
+    assert [*broken.ids, *rest.ids] == whole.ids.tolist()
+
+
+async def test_a_stalled_step_trips_the_watchdog():
+    model, released = make_model(), threading.Event()
+    async with serving(model, stall_s=0.05) as engine:
+        model.model.layers[0].register_forward_hook(lambda *_: released.wait(30) and None)
+        with pytest.raises(StallError, match=r"engine\.stall_s"):
+            await engine.generate(request())
+        released.set()
+
+
+def test_a_cache_that_cannot_hold_one_request_is_an_error():
+    with pytest.raises(RunError, match=r"engine\.memory_fraction"):
+        BatchedDecoder(make_model(), 4, 10**12, 0.5).capacity()

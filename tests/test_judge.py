@@ -1,0 +1,242 @@
+import asyncio
+import json
+import os
+import threading
+from contextlib import aclosing
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from tiny import make_problem, make_rollout
+
+from xdapo import Verdict
+from xdapo import config as c
+from xdapo.errors import InputError, RunError
+from xdapo.judge.extract import last_number, stated_answer
+from xdapo.judge.judgers import build_judger
+from xdapo.judge.scorer import Scorer, overlong_penalty
+from xdapo.rollout import Finish
+
+RIGHT = [
+    *(("540", form) for form in ("**Answer:** 540", "Answer: 540.", "Answer: 540.0", "#### 540")),
+    *(
+        ("540", form)
+        for form in ("\\boxed{540}", "**Answer: 540**", "Answer:\n$540$", "answer: \\$540")
+    ),
+    ("540", "**Final Answer**:\n\\[\n\\boxed{540}\n\\]"),
+    ("540", "Answer: 540\n" + "And so the story goes on and on. " * 40),
+    ("540", "Answer: 12\nNo, wait.\nAnswer: 540"),
+    ("540", "\\boxed{12} is wrong, so it is \\boxed{540}"),
+    ("540", "\\boxed{540}\n#### 3. Check the result"),
+    ("540", "\\boxed{x = 540}"),
+    ("025", "Answer: 25"),
+    ("27.0", "Answer: 27"),
+    ("1,200", "Answer: 1200"),
+    ("1200", "\\boxed{1{,}200}"),
+    ("1200", "Answer: 1 200"),
+    ("0", "Answer: 0"),
+    ("-0.5", "\\boxed{-\\dfrac{1}{2}}"),
+    ("\\frac{\\sqrt{2}}{2}", "\\boxed{\\frac{1}{\\sqrt{2}}}"),
+    ("2^{-70}", "\\boxed{\\frac{1}{2^{70}}}"),
+    ("1, 2, 3", "\\boxed{3}, \\boxed{2} and \\boxed{1}"),
+    ("\\{1, 2\\}", "\\boxed{\\{2, 1\\}}"),
+]
+WRONG = [
+    ("2^{-70}", "\\boxed{2^{-71}}"),
+    ("0", "\\boxed{2^{-71}}"),
+    ("9007199254740993", "Answer: 9007199254740992"),
+    ("1, 2, 3", "\\boxed{1, 2}"),
+    ("1, 2, 3", "\\boxed{3}"),
+    ("7", "\\boxed{\\pm 7}"),
+    ("7", "Answer: -7"),
+    *(
+        ("7", form)
+        for form in ("Answer: 5 or 7", "Answer: 7 or 5", "Answer: 5, 6, 7", "Answer: 7, 8")
+    ),
+    *(
+        ("7", form)
+        for form in ("\\boxed{5} or \\boxed{7}", "$\\boxed{5}$, $\\boxed{7}$", "Answer: 3 4")
+    ),
+    ("7", "Answer: 7\nAnswer: 8"),
+    ("7", "It is 7."),
+    ("7", "\\boxed{7"),
+    ("7", "Answer: 1/0"),
+]
+
+
+async def verdicts(cases, config=None):
+    async with aclosing_judger(config or c.MathJudger(timeout_s=30)) as judger:
+        return [await judger.judge(response, make_problem(gold)) for gold, response in cases]
+
+
+def aclosing_judger(config):
+    judger = build_judger(config)
+    judger.aclose = judger.close
+    return aclosing(judger)
+
+
+async def scored(config, text, finish=Finish.STOP, problem=None, overlong=None):
+    rollout = make_rollout([1] * 8, finish=finish)
+    async with aclosing_judger(config) as judger:
+        await Scorer(judger, config, lambda _: text, overlong, 10)(
+            problem or make_problem("7"), rollout
+        )
+    return rollout
+
+
+async def test_the_whole_last_stated_answer_is_compared():
+    cases = RIGHT + WRONG
+    results = await verdicts(cases)
+    assert [case for case, verdict in zip(cases, results, strict=True) if verdict.correct] == RIGHT
+    assert {(v.correct, v.reward) for v in results} == {(True, 1.0), (False, -1.0)}
+
+
+def test_verdicts_are_the_same_from_another_thread():
+    cases, results = [RIGHT[-3], WRONG[0]], []
+    thread = threading.Thread(target=lambda: results.extend(asyncio.run(verdicts(cases))))
+    thread.start()
+    thread.join()
+    assert [verdict.correct for verdict in results] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "text", ["#### 3. Check", "#### Step 3", "##### 3", "\\boxed{}", "Answer:", ""]
+)
+def test_these_state_no_answer(text):
+    assert stated_answer(text) is None
+
+
+@pytest.mark.parametrize(
+    "piece", ["\\boxed{", "{", "}", "Answer:", "#### a", "1,", " ", "\\boxed{1}"]
+)
+def test_a_huge_repetitive_response_is_still_read(piece):
+    text = piece * 100_000 + "\nAnswer: 7"
+    assert (stated_answer(text), last_number(text)) == ("7", "7")
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("9 - 2 = 7 left.", "7"),
+        ("9-2", "2"),
+        ("it is -7.", "-7"),
+        ("costs $1,200.50.", "1,200.50"),
+        ("1,2,3", "3"),
+        ("about .5", ".5"),
+        ("none", None),
+    ],
+)
+def test_last_number(text, number):
+    assert last_number(text) == number
+
+
+def test_a_gold_that_cannot_match_itself_is_refused():
+    stated, numeric = (
+        build_judger(c.MathJudger()),
+        build_judger(c.MathJudger(extract="last_number")),
+    )
+    assert all(stated.accepts(make_problem(gold)) for gold, _ in RIGHT + WRONG)
+    assert not stated.accepts(make_problem("\\frac{1}{2"))
+    assert numeric.accepts(make_problem("1,200"))
+    assert not numeric.accepts(make_problem("\\pi"))
+
+
+async def test_more_towers_than_workers_time_out_and_later_answers_are_still_judged():
+    before = psutil.Process().children()
+    async with aclosing_judger(c.MathJudger(workers=1, timeout_s=2)) as judger:
+        responses = ["\\boxed{9^{9^{9^9}}}"] * 2 + ["\\boxed{\\sqrt{49}}"]
+        calls = [judger.judge(response, make_problem("7")) for response in responses]
+        *towers, later = await asyncio.gather(*calls, return_exceptions=True)
+    assert [type(result) for result in towers] == [TimeoutError, TimeoutError]
+    assert later.correct
+    assert psutil.Process().children() == before
+
+
+async def test_only_text_after_the_marker_counts():
+    config = c.MathJudger(after="</think>")
+    assert (await scored(config, "\\boxed{5}</think>Answer: 7")).verdict.correct
+    for text in ("<think>maybe \\boxed{7}", "\\boxed{7}</think>no idea"):
+        assert (await scored(config, text)).verdict == Verdict(-1.0, False, answer="")
+
+
+async def test_a_cut_off_response_is_wrong_unless_configured():
+    assert not (await scored(c.MathJudger(), "\\boxed{7}", Finish.LENGTH)).verdict.correct
+    assert (
+        await scored(c.MathJudger(cut_off="judge"), "\\boxed{7}", Finish.LENGTH)
+    ).verdict.correct
+
+
+async def test_the_overlong_penalty_ramps_over_its_buffer_and_leaves_correct_alone():
+    overlong = c.Overlong(buffer_tokens=4, penalty=2.0)
+    assert [overlong_penalty(overlong, n, 10) for n in (1, 6, 7, 10)] == [0, 0, -0.5, -2]
+    rollout = await scored(c.MathJudger(), "Answer: 7", overlong=overlong)
+    assert rollout.verdict == Verdict(0.0, True, {"overlong": -1.0}, "7")
+
+
+async def async_judge(response, answer, **columns):
+    return Verdict(np.float32(0.5), np.bool_(True), {"level": columns["level"]})
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda response, answer: response == answer, Verdict(1.0, True)),
+        (lambda response, answer: np.bool_(False), Verdict(-1.0, False)),
+        (lambda response, answer, level: level / 4, Verdict(0.5)),
+        (async_judge, Verdict(0.5, True, {"level": 2.0})),
+    ],
+)
+async def test_a_users_function_gets_the_columns_it_asks_for(function, expected):
+    problem = make_problem("7", level=2, response="a column that shares a parameter's name")
+    rollout = await scored(c.FunctionJudger(function=function), "7", problem=problem)
+    assert rollout.verdict == expected
+
+
+def test_a_function_that_needs_a_missing_column_is_refused_at_the_start():
+    judger = build_judger(c.FunctionJudger(function=lambda response, answer, tests: True))
+    with pytest.raises(InputError, match=r"'tests'.*level"):
+        judger.accepts(make_problem(level=2))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda *_: 1 / 0, "ZeroDivisionError"),
+        (lambda *_: None, "not None"),
+        (lambda *_: float("nan"), "not finite"),
+        (lambda *_: next(iter([])), "StopIteration"),
+        (lambda *_: threading.Event().wait(5), "judger.timeout_s"),
+    ],
+)
+async def test_a_judgers_failure_is_an_error_and_not_a_wrong_answer(function, cause):
+    rollout = await scored(c.FunctionJudger(function=function, timeout_s=1), "7")
+    assert rollout.verdict is None
+    assert cause in rollout.error
+
+
+async def test_a_high_error_rate_stops_the_run_and_a_low_one_does_not():
+    config = c.FunctionJudger(function=lambda response, answer: 1 / int(answer))
+    scorer = Scorer(build_judger(config), config, lambda _: "", None, 10)
+    for call in range(500):
+        await scorer(make_problem(str(call % 20)), make_rollout([1]))
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        for _ in range(21):
+            await scorer(make_problem("0"), make_rollout([1]))
+
+
+async def test_a_blocking_judger_leaves_the_event_loop_free():
+    entered, released = threading.Event(), threading.Event()
+    config = c.FunctionJudger(function=lambda *_: entered.set() or released.wait(20))
+    task = asyncio.create_task(scored(config, ""))
+    await asyncio.to_thread(entered.wait, 20)
+    released.set()  # only a running loop gets here while the judger waits
+    assert (await task).verdict.correct
+
+
+@pytest.mark.skipif("XDAPO_TEST_DATA" not in os.environ, reason="XDAPO_TEST_DATA is not set")
+async def test_labelled_gsm8k_responses_are_all_judged_right():
+    lines = (Path(os.environ["XDAPO_TEST_DATA"]) / "judge_gsm8k.jsonl").read_text().splitlines()
+    rows = [json.loads(line) for line in lines]
+    results = await verdicts([(row["gold"], row["response"]) for row in rows])
+    assert [verdict.correct for verdict in results] == [row["correct"] for row in rows]

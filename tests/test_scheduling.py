@@ -1,0 +1,286 @@
+"""The real sampler, buffer, producer and agent loop, driven through a scripted engine."""
+
+import asyncio
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import ids, make_problem
+
+from xdapo import config as c
+from xdapo.agent.loop import SingleTurn
+from xdapo.agent.producer import Producer
+from xdapo.buffer.replay import ReplayBuffer
+from xdapo.data.sampler import ProblemSampler
+from xdapo.engine.protocol import Sampling
+from xdapo.errors import RunError
+from xdapo.report.metrics import buffer_metrics
+from xdapo.rollout import Fate, Finish, Generation, Verdict
+
+MAX_TOKENS = 60
+IDLE_TICKS = 500  # with no token and no batch for this long, it is a deadlock
+
+
+class ScriptedEngine:
+    """Gives each running request a token a tick. A token's id is the version that made it."""
+
+    def __init__(self, length_of, capacity, rng, mishaps):
+        self.length_of, self.capacity, self.rng, self.mishaps = length_of, capacity, rng, mishaps
+        self.version, self.made, self.jobs = 0, 0, []
+
+    async def generate(self, request):
+        result = asyncio.get_running_loop().create_future()
+        self.jobs.append((request, [], result))
+        return await result
+
+    def tick(self):
+        running = sorted(self.jobs, key=lambda job: job[0].group)[: self.capacity]
+        for job in running:
+            request, tokens, _ = job
+            tokens.append(self.version)
+            self.made += 1
+            length = len(request.response) + len(tokens)
+            if length == self.length_of(request):
+                self.end(job, Finish.STOP)
+            elif length == MAX_TOKENS:
+                self.end(job, Finish.LENGTH)
+            elif self.rng.random() < self.mishaps:
+                self.end(job, None)
+        return bool(running)
+
+    def end(self, job, finish):
+        self.jobs = [other for other in self.jobs if other is not job]
+        _, tokens, result = job
+        result.set_result(Generation(ids(tokens), np.zeros(len(tokens), "f"), self.version, finish))
+
+    async def interrupt(self):
+        for job in self.jobs:
+            self.end(job, None)
+
+
+@dataclass
+class Simulation:
+    schedule: object
+    filter: object = None
+    problems: int = 20
+    prompts: int = 4
+    samples: int = 2
+    epochs: int | None = None
+    steps: int | None = None
+    capacity: int = 1000
+    pass_rate: float = 0.5
+    mishaps: float = 0.0  # the chance of an interruption at each token, and of a judger error
+    length_of: object = None
+    seed: int = 0
+    records: list = field(default_factory=list)
+    batches: list = field(default_factory=list)
+
+    def run(self):
+        self.rng = random.Random(self.seed)
+        problems = [make_problem(str(n), prompt=[n]) for n in range(self.problems)]
+        shape = c.Sampler(prompts=self.prompts, samples=self.samples)
+        self.sampler = ProblemSampler(problems, shape, self.seed, self.epochs)
+        self.buffer = ReplayBuffer(self.sampler, self.prompts, self.schedule, self.filter)
+        length_of = self.length_of or self.long_tailed
+        self.engine = ScriptedEngine(length_of, self.capacity, self.rng, self.mishaps)
+        asyncio.run(self.loop())
+        return self
+
+    def long_tailed(self, request):
+        typical = random.Random(int(request.prompt[0]) + self.seed).lognormvariate(1.5, 1)
+        return 1 + int(typical * random.Random(request.seed).lognormvariate(0, 0.5))
+
+    async def pass_time(self, most):
+        for _ in range(self.rng.randrange(most)):
+            await asyncio.sleep(0)
+
+    async def judge(self, problem, rollout):
+        assert rollout.finish is not None
+        assert rollout.verdict is None
+        await self.pass_time(8)
+        if self.rng.random() < self.mishaps:
+            rollout.error = "boom"
+        else:
+            correct = self.rng.random() < self.pass_rate
+            rollout.verdict = Verdict(correct - len(rollout.ids) / 100, correct)
+
+    async def loop(self):
+        producer = Producer(self.buffer, self.engine, SingleTurn(Sampling(MAX_TOKENS)), self.judge)
+        try:
+            while self.buffer.version != self.steps:
+                waiting, idle = asyncio.create_task(producer.next_batch()), 0
+                while not waiting.done():
+                    await asyncio.sleep(0)
+                    idle = 0 if self.engine.tick() else idle + 1
+                    assert idle < IDLE_TICKS, "deadlock"
+                    assert self.engine.made < 500_000, "it never stops generating"
+                batch = waiting.result()
+                await producer.pause()
+                if not batch:
+                    break
+                await self.pass_time(12)  # training, while some verdicts still come in
+                assert not self.engine.jobs, "a request reached the engine during training"
+                self.batches.append(batch)
+                self.engine.version += 1
+                self.records.append(producer.finish_step())
+                assert self.buffer.totals()["generated"] == self.engine.made
+        finally:
+            await producer.close()
+
+    def settled(self, *fates):
+        records = [*self.records, self.buffer.record]
+        return [s.group for record in records for s in record.settled if s.fate in fates]
+
+    def check(self):
+        bound = getattr(self.schedule, "max_staleness", 0)
+        for version, batch in enumerate(self.batches):
+            assert len(batch) <= self.prompts
+            for rollout in (rollout for group in batch for rollout in group.rollouts):
+                assert rollout.finish is not None
+                assert 0 < len(rollout.ids) <= MAX_TOKENS
+                assert rollout.ids.tolist() == rollout.token_versions().tolist()
+                assert version - bound <= rollout.ids.min() <= rollout.ids.max() <= version
+        trained = [group for batch in self.batches for group in batch]
+        assert trained == self.settled(Fate.TRAINED)
+        # Each draw is in exactly one place: none is trained twice and none is lost.
+        places = trained + self.settled(Fate.FILTERED, Fate.FAILED) + self.buffer.pending()
+        assert sorted(group.number for group in places) == list(range(self.sampler.drawn))
+        if self.filter:
+            assert all(len({v.correct for _, v in group.verdicts()}) == 2 for group in trained)
+        return self
+
+
+schedules = st.builds(c.Synchronous, oversample=st.sampled_from([0, 0.5])) | st.builds(
+    c.Colocated,
+    oversample=st.sampled_from([0, 0.2, 1, 2.7]),
+    partial_rollouts=st.sampled_from([True, True, False]),
+    max_staleness=st.integers(0, 3),
+    tail_batch=st.none() | st.integers(1, 9),
+)
+filters = st.none() | st.builds(
+    c.DynamicSampling,
+    max_batches=st.sampled_from([2, 6, 30]),
+    on_exhausted=st.sampled_from(["stop", "train"]),
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    schedule=schedules,
+    filter=filters,
+    problems=st.integers(1, 40),
+    prompts=st.integers(1, 6),
+    samples=st.integers(2, 4),
+    length=st.sampled_from([{"epochs": 1}, {"epochs": 2}, {"steps": 12}]),
+    capacity=st.sampled_from([3, 16, 1000]),
+    pass_rate=st.sampled_from([0.5, 0.5, 0.1]),
+    mishaps=st.sampled_from([0, 0.05]),
+    seed=st.integers(0, 10**6),
+)
+def test_no_deadlock_nothing_trained_twice_no_prompt_lost_no_token_too_old(length, **options):
+    run = Simulation(**options, **length)
+    try:
+        run.run()
+    except RunError as error:
+        assert run.filter and "too little learning signal" in str(error)
+    else:
+        if run.epochs:
+            assert run.sampler.drawn == run.epochs * run.problems
+            assert not run.buffer.pending()
+        else:
+            assert len(run.batches) == run.steps
+    run.check()
+    for step, (batch, record) in enumerate(zip(run.batches, run.records, strict=True), start=1):
+        is_last = bool(run.epochs) and step == len(run.batches)
+        assert len(batch) == run.prompts or record.shortfall or is_last
+
+
+def one_in_ten_is_slow(request):
+    return 50 if request.prompt[0] % 10 == 0 else 3
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        c.Synchronous(oversample=1),
+        c.Colocated(oversample=1, max_staleness=1),
+        c.Colocated(oversample=1, max_staleness=3),
+        c.Colocated(oversample=1, max_staleness=1, tail_batch=2),
+        c.Colocated(oversample=1, max_staleness=1, tail_batch=1000),
+    ],
+)
+def test_slow_problems_are_trained_long_before_the_data_ends(schedule):
+    run = Simulation(schedule, problems=1000, steps=30, length_of=one_in_ten_is_slow).run().check()
+    assert {group.number for batch in run.batches for group in batch} >= set(range(50))
+
+
+def test_the_lengths_of_trained_and_expired_samples_are_reported():
+    schedule = c.Colocated(oversample=1, tail_batch=1000)
+    run = Simulation(schedule, problems=100, steps=8, length_of=one_in_ten_is_slow).run()
+    rows = [buffer_metrics(record, version) for version, record in enumerate(run.records)]
+    assert {row["length/trained_mean"] for row in rows} == {3}
+    assert max(row["length/expired_mean"] or 0 for row in rows) > 3
+
+
+@pytest.mark.parametrize("partial_rollouts", [True, False])
+def test_samples_span_versions_only_with_partial_rollouts(partial_rollouts):
+    run = Simulation(c.Colocated(oversample=1, partial_rollouts=partial_rollouts), steps=10).run()
+    resumed = sum(buffer_metrics(r, v)["rollout/resumed"] for v, r in enumerate(run.records))
+    assert (resumed > 0) == partial_rollouts
+
+
+@pytest.mark.parametrize("action", ["stop", "train"])
+@pytest.mark.parametrize(
+    ("options", "split"),
+    [
+        ({"pass_rate": 1}, "20 all right, 0 all wrong, 0 cut off, 0 no answer found"),
+        ({"pass_rate": 0}, "0 all right, 20 all wrong, 0 cut off"),
+        (
+            {"pass_rate": 0, "length_of": lambda _: 99},
+            "0 all wrong, 20 cut off.*sampler.max_tokens",
+        ),
+    ],
+)
+def test_a_policy_with_no_signal_gets_bounded_attempts_and_a_diagnosis(options, split, action):
+    filter = c.DynamicSampling(max_batches=5, on_exhausted=action)
+    run = Simulation(c.Colocated(), filter, steps=3, **({"length_of": lambda _: 5} | options))
+    with pytest.raises(RunError, match=split):
+        run.run()
+    assert run.sampler.drawn < 30
+
+
+def test_a_short_batch_is_trained_when_configured():
+    filter = c.DynamicSampling(max_batches=4, on_exhausted="train")
+    run = Simulation(c.Colocated(), filter, prompts=16, steps=4, pass_rate=0.06).run().check()
+    assert 0 < len(run.batches[0]) < 16
+    assert "all wrong" in run.records[0].shortfall
+
+
+def test_data_smaller_than_a_batch_repeats_within_it():
+    run = Simulation(c.Synchronous(), problems=2, prompts=6, steps=1).run()
+    assert Counter(group.problem.answer for group in run.batches[0]) == {"0": 3, "1": 3}
+
+
+def test_the_last_batch_of_the_data_may_be_short():
+    run = Simulation(c.Colocated(), problems=10, epochs=1).run().check()
+    assert [len(batch) for batch in run.batches] == [4, 4, 2]
+
+
+async def test_an_engine_that_keeps_failing_ends_the_run_with_its_first_cause():
+    class Failing:
+        calls = 0
+
+        async def generate(self, request):
+            self.calls += 1
+            return Generation(ids([]), np.empty(0, "f"), 0, None, f"fault {self.calls}")
+
+    sampler = ProblemSampler([make_problem()], c.Sampler(), 0, None)
+    buffer = ReplayBuffer(sampler, 1, c.Synchronous(), None)
+    producer = Producer(buffer, Failing(), SingleTurn(Sampling(5)), None)
+    with pytest.raises(RunError, match=r"failed 3 times; first with fault 1$"):
+        await producer.next_batch()
+    await producer.close()
