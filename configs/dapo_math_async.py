@@ -43,10 +43,10 @@ full = c.Experiment(
 )
 
 # The same pipeline on a laptop. The demo's problems are one line long; real ones need more room.
-prompt_tokens, response_tokens = (256, 192) if env("DATA_PATH") else (64, 32)
+prompt_tokens, response_tokens = (256, 192) if env("DATA_PATH") else (64, 24)
 
 small = full.replace(
-    steps=10,
+    steps=12,
     model=c.Model(path="HuggingFaceTB/SmolLM2-135M-Instruct"),
     data=c.Data(
         train="demo", system="Answer in one sentence.", max_prompt_tokens=prompt_tokens, holdout=48
@@ -58,9 +58,9 @@ small = full.replace(
     judger=c.MathJudger(extract="last_number"),
     overlong=c.Overlong(buffer_tokens=response_tokens // 2),
     trainer=full.trainer.replace(
-        lr=2e-5, updates=1, pack_tokens=2048, activation_checkpointing=False
+        lr=2e-5, lr_schedule="linear", updates=1, pack_tokens=2048, activation_checkpointing=False
     ),
-    evaluator=c.Evaluator(every=5),
+    evaluator=c.Evaluator(every=4),
 )
 
 experiment = c.by_size(full=full, small=small)

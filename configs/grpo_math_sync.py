@@ -23,10 +23,10 @@ full = c.Experiment(
     checkpoint=c.Checkpoint(export_every=50),
 )
 
-prompt_tokens, response_tokens = (256, 192) if os.environ.get("DATA_PATH") else (64, 32)
+prompt_tokens, response_tokens = (256, 192) if os.environ.get("DATA_PATH") else (64, 24)
 
 small = full.replace(
-    steps=10,
+    steps=12,
     model=c.Model(path="HuggingFaceTB/SmolLM2-135M-Instruct"),
     data=c.Data(
         train="demo", system="Answer in one sentence.", max_prompt_tokens=prompt_tokens, holdout=48

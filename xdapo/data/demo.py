@@ -30,7 +30,7 @@ def demo_rows(*, held_out: bool) -> list[dict[str, str]]:
     """The training or the held-out rows. No sum is in both, in any wording or order."""
     sums: list[Sum] = [
         *(("+", a, b, a + b) for b, a in combinations_with_replacement(range(2, 21), 2)),
-        *(("-", a, b, a - b) for b, a in combinations(range(2, 21), 2)),
+        *(("-", a, b, a - b) for b, a in combinations(range(2, 15), 2)),
         *(("*", a, b, a * b) for a, b in combinations_with_replacement(range(2, 11), 2)),
     ]
     rng = random.Random(0)  # the same problems whatever the run's seed

@@ -12,8 +12,9 @@ _WRAPPERS = (
     ("\\mathbf{", "}"),
 )
 _DECORATION = re.compile(r"\\?\$|\\[,!]|\*\*(?!\d)|^\*+")
-_DECIMAL = re.compile(r"[+-]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)", re.ASCII)
+_DECIMAL = re.compile(r"[+-]?(?:(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d+)?|\.\d+)", re.ASCII)
 _FRACTION = re.compile(r"([+-]?)(?:(\d+) ?/ ?(\d+)|\\[dt]?frac\{(\d+)\}\{(\d+)\})", re.ASCII)
+_SPACED_NUMBERS = re.compile(r"-?[\d.]+(?: +[\d.]+)+")
 
 
 def tidy(answer: str) -> str:
@@ -34,7 +35,7 @@ def plain_number(answer: str) -> Fraction | None:
     if len(answer) > _LONGEST_NUMBER:
         return None
     if _DECIMAL.fullmatch(answer):
-        return Fraction(answer.replace(",", ""))
+        return Fraction(re.sub("[, ]", "", answer))
     if match := _FRACTION.fullmatch(answer):
         sign, *terms = match.groups()
         top, bottom = (int(term) for term in terms if term)
@@ -48,4 +49,8 @@ def compare_plainly(answer: str, gold: str) -> bool | None:
     if answer == gold:
         return True
     numbers = plain_number(answer), plain_number(gold)
-    return None if None in numbers else numbers[0] == numbers[1]
+    if None not in numbers:
+        return numbers[0] == numbers[1]
+    if _SPACED_NUMBERS.fullmatch(answer):  # math-verify would add them up, as a mixed number
+        return answer.split() == re.split("[, ]+", gold)
+    return None

@@ -1,0 +1,92 @@
+"""Checks finished demo runs, scores their exports with plain transformers, and draws the curve.
+
+for seed in 1 2 3; do
+    WORK_DIR=runs/seed$seed python -m xdapo.launch configs/dapo_math_async.py seed=$seed
+done
+python benchmarks/demo_curve.py runs/seed1 runs/seed2 runs/seed3 --plot docs/demo.png
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from xdapo.data.demo import demo_rows
+
+PLACES = ("trained", "filtered", "expired", "failed", "pending")
+
+
+def plain_accuracy(folder, experiment):
+    """Greedy `generate` on the held-out problems, with none of xdapo's engine or judger."""
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    rows, system = demo_rows(held_out=True), experiment["data"]["system"]
+    chats = [
+        [{"role": "system", "content": system}, {"role": "user", "content": row["question"]}]
+        for row in rows
+    ]
+    prompts = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    limit = experiment["sampler"]["max_tokens"]
+    outputs = model.generate(**prompts, max_new_tokens=limit, do_sample=False)
+    right = 0
+    for row, ids in zip(rows, outputs[:, prompts["input_ids"].shape[1] :], strict=True):
+        numbers = re.findall(r"-?\d+", tokenizer.decode(ids, skip_special_tokens=True))
+        right += tokenizer.eos_token_id in ids and numbers[-1:] == [row["answer"]]
+    return right / len(rows)
+
+
+def summarise(folder):
+    experiment = json.loads((folder / "config.json").read_text())["experiment"]
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    steps = rows[1:]
+    return {
+        "seed": experiment["seed"],
+        "accuracy": {row["step"]: row["eval/accuracy"] for row in rows if "eval/accuracy" in row},
+        "cut_off": [rows[0]["eval/cut_off"], rows[-1]["eval/cut_off"]],
+        "mean_tokens": [rows[0]["eval/mean_tokens"], rows[-1]["eval/mean_tokens"]],
+        "plain_transformers_accuracy": plain_accuracy(folder / "hf/final", experiment),
+        "samples_spanning_versions": sum(row["rollout/resumed"] for row in steps),
+        "oldest_token": max(row["staleness/max"] for row in steps),
+        "largest_fresh_mismatch": max(row["mismatch/fresh_abs_mean"] or 0 for row in steps),
+        "steps_with_no_fresh_token": sum(row["mismatch/fresh_abs_mean"] is None for row in steps),
+        "ledger_adds_up": all(
+            row["tokens/generated"] == sum(row[f"tokens/{place}"] for place in PLACES)
+            for row in steps
+        ),
+    }
+
+
+def plot(summaries, path):
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    figure = Figure(figsize=(6, 3), layout="constrained")
+    axes = figure.subplots()
+    for summary in summaries:
+        curve = summary["accuracy"]
+        axes.plot(list(curve), list(curve.values()), marker="o", label=f"seed {summary['seed']}")
+    axes.set(xlabel="step", ylabel="held-out accuracy", ylim=(0, 1), xticks=list(curve))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend(loc="lower right", frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path)
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    summaries = [summarise(folder) for folder in args.runs]
+    print(*map(json.dumps, summaries), sep="\n")
+    if args.plot:
+        plot(summaries, args.plot)
+
+
+if __name__ == "__main__":
+    main()
