@@ -26,7 +26,7 @@ full = c.Experiment(
 prompt_tokens, response_tokens = (256, 192) if os.environ.get("DATA_PATH") else (64, 24)
 
 small = full.replace(
-    steps=12,
+    steps=8,
     model=c.Model(path="HuggingFaceTB/SmolLM2-135M-Instruct"),
     data=c.Data(
         train="demo", system="Answer in one sentence.", max_prompt_tokens=prompt_tokens, holdout=48

@@ -6,7 +6,14 @@ from tiny import save_model
 
 from xdapo.config.loading import ENVIRONMENT
 
-SWITCHES = "SIZE WORLD_SIZE SP_SIZE LOSS_TYPE LOSS_MODE ENABLE_RETURN_ROUTED_EXPERTS".split()
+SWITCHES = [
+    "SIZE",
+    "WORLD_SIZE",
+    "SP_SIZE",
+    "LOSS_TYPE",
+    "LOSS_MODE",
+    "ENABLE_RETURN_ROUTED_EXPERTS",
+]
 
 torch.set_num_threads(1)  # tiny models only lose time to threads
 

@@ -47,7 +47,7 @@ def run(batcher, requests, every=0):
 
 
 def mixed_requests():
-    """Unequal prompts and limits, resumed siblings, and temperatures at which siblings fork late."""
+    """Unequal prompts and limits, resumed siblings, and cold siblings that fork late."""
     rng = np.random.default_rng(0)
     requests = []
     for group in range(4):

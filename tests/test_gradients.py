@@ -31,7 +31,7 @@ def experiment(loss=None, overlong=None, **trainer):
 
 
 def batch(model, seed=0):
-    """Very unequal lengths, shared starts, twins, a group with no advantage, and stale log-probs."""
+    """Unequal lengths, shared starts, twins, a group with no advantage, and stale log-probs."""
     rng = np.random.default_rng(seed)
 
     def tokens(count):

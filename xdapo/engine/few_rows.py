@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 @contextmanager
 def weights_first(layers: list[nn.Linear]) -> Iterator[None]:
-    """Computes W @ x.T in place of x @ W.T. For 8 to 64 rows, MKL does it up to 1.8 times faster."""
+    """Computes W @ x.T in place of x @ W.T. MKL does that faster when x has few rows."""
     for layer in layers:
         vars(layer)["forward"] = partial(_forward, layer)
     try:
