@@ -43,7 +43,8 @@ full = c.Experiment(
 )
 
 # The same pipeline on a laptop. The demo's problems are one line long; real ones need more room.
-prompt_tokens, response_tokens = (256, 192) if env("DATA_PATH") else (64, 24)
+is_demo = (env("DATA_PATH") or "demo") == "demo"
+prompt_tokens, response_tokens = (64, 24) if is_demo else (256, 192)
 
 small = full.replace(
     steps=8,

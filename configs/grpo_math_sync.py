@@ -23,7 +23,8 @@ full = c.Experiment(
     checkpoint=c.Checkpoint(export_every=50),
 )
 
-prompt_tokens, response_tokens = (256, 192) if os.environ.get("DATA_PATH") else (64, 24)
+is_demo = (os.environ.get("DATA_PATH") or "demo") == "demo"
+prompt_tokens, response_tokens = (64, 24) if is_demo else (256, 192)
 
 small = full.replace(
     steps=8,

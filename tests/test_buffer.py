@@ -142,3 +142,11 @@ def test_a_missing_filter_metric_is_an_error_and_never_falls_back_to_the_reward(
     group = make_group([make_rollout([1], reward) for reward in (0.0, 1.0)])
     with pytest.raises(InputError, match="'correct', but a verdict holds only: reward"):
         classify(group, c.DynamicSampling())
+
+
+def test_a_cut_off_response_needs_no_reward_part():
+    whole, cut_off = make_rollout([1]), make_rollout([1], -1.0, False, finish=Finish.LENGTH)
+    whole.verdict = Verdict(1.0, parts={"style": 0.5})
+    filter = c.DynamicSampling(metric="style")
+    assert classify(make_group([whole, cut_off]), filter) is Outcome.KEPT
+    assert classify(make_group([cut_off, cut_off]), filter) is Outcome.CUT_OFF

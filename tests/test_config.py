@@ -40,6 +40,11 @@ def test_overrides_pick_kinds_and_turn_sections_off_and_on():
     assert load("filter.max_batches=3", path=SYNC).filter == c.DynamicSampling(max_batches=3)
 
 
+def test_a_field_of_a_section_that_is_turned_off_is_refused():
+    with pytest.raises(InputError, match="no effect with filter=none"):
+        load("filter.max_batches=5", "filter=none")
+
+
 def test_epochs_replace_steps():
     experiment = load("epochs=2")
     assert (experiment.steps, experiment.epochs) == (None, 2)

@@ -12,6 +12,7 @@ import torch
 from tiny import ALL, EOS, FAST, VOCABULARY, ids, make_model, make_tokenizer, own_logprobs
 
 from xdapo import config as c
+from xdapo.engine import decoders
 from xdapo.engine.batcher import Batcher, Job
 from xdapo.engine.decoders import BatchedDecoder
 from xdapo.engine.embedded import EmbeddedEngine, choose_decoder
@@ -302,3 +303,13 @@ async def test_a_stalled_step_trips_the_watchdog():
 def test_a_cache_that_cannot_hold_one_request_is_an_error():
     with pytest.raises(RunError, match=r"engine\.memory_fraction"):
         BatchedDecoder(make_model(), 4, 10**12, 0.5).capacity()
+
+
+def test_long_resumed_siblings_are_prefilled_in_passes_of_bounded_size(monkeypatch):
+    monkeypatch.setattr(decoders, "_PREFILL_TOKENS", 50)
+    model, passes = make_model(), []
+    pristine, batcher = copy.deepcopy(model), make_batcher(model)
+    model.get_input_embeddings().register_forward_hook(lambda _, x, __: passes.append(x[0].numel()))
+    jobs = run(batcher, [request(response=[n] * 20, max_tokens=22) for n in range(10, 16)])
+    assert passes == [44, 44, 44, 6]
+    assert np.abs(gaps(pristine, jobs)).max() < 1e-4

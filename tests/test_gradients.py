@@ -270,3 +270,13 @@ def test_gradient_on_cuda_is_the_references(name, dtype, tolerance):
     worker, _, [(_, gradient)] = train(model, experiment(pack_tokens=100), groups, dtype=dtype)
     assert worker.policy.packs_sequences
     assert reference.relative_error(gradient, expected) < tolerance
+
+
+def test_an_abandoned_step_ends_at_its_next_pack_and_makes_no_update():
+    model = make_model()
+    groups, before = batch(model), reference.flat(model.parameters())
+    worker = TrainWorker(model, experiment(pack_tokens=60), torch.float32)
+    worker.policy.register_forward_hook(lambda *_: setattr(worker, "abandoned", True))
+    with pytest.raises(RunError, match="abandoned"):
+        worker.step(groups, 0.1)
+    assert reference.flat(model.parameters()).equal(before)

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import sys
 import threading
 from contextlib import aclosing
 from pathlib import Path
@@ -30,6 +31,13 @@ RIGHT = [
     ("540", "\\boxed{12} is wrong, so it is \\boxed{540}"),
     ("540", "\\boxed{540}\n#### 3. Check the result"),
     ("540", "\\boxed{x = 540}"),
+    ("540", "Answer: 540. " + "And so the story goes on and on. " * 40),
+    ("540", "\\boxed{540}\nTo verify the answer: plug it back in."),
+    ("540", "Answer: 540\n\nLet me check the answer:\nWe add 500 and 40."),
+    ("540", "Final Answer: The final answer is $540$. I hope it is correct."),
+    ("540", "Answer:\n\nAnswer: 540"),
+    *(("540", form) for form in ("Answer: __540__", "Answer: $**540**", "The answer is: 540")),
+    *(("540", "\\boxed{540}\n#### " + heading) for heading in ("2. $x=3$", "验证", "3. Is it")),
     ("025", "Answer: 25"),
     ("27.0", "Answer: 27"),
     ("1,200", "Answer: 1200"),
@@ -59,6 +67,10 @@ WRONG = [
         for form in ("\\boxed{5} or \\boxed{7}", "$\\boxed{5}$, $\\boxed{7}$", "Answer: 3 4")
     ),
     ("7", "Answer: 7\nAnswer: 8"),
+    ("7", "\\boxed{3}, or maybe \\boxed{7}"),
+    ("7", "x=\\boxed{3} or x=\\boxed{7}"),
+    ("7", "Answer: \\boxed{7} or 8"),
+    ("7", "Answer: 3 Answer: 7"),
     ("7", "It is 7."),
     ("7", "\\boxed{7"),
     ("7", "Answer: 1/0"),
@@ -124,6 +136,8 @@ def test_a_huge_repetitive_response_is_still_read(piece):
         ("costs $1,200.50.", "1,200.50"),
         ("1,2,3", "3"),
         ("about .5", ".5"),
+        ("\u22121{,}200", "-1,200"),
+        ("so \\frac{1}{2}", "\\frac{1}{2}"),
         ("none", None),
     ],
 )
@@ -174,6 +188,14 @@ async def test_the_overlong_penalty_ramps_over_its_buffer_and_leaves_correct_alo
     assert rollout.verdict == Verdict(0.0, True, {"overlong": -1.0}, "7")
 
 
+async def exits(response, answer):
+    sys.exit(3)
+
+
+async def cancels_itself(response, answer):
+    raise asyncio.CancelledError
+
+
 async def async_judge(response, answer, **columns):
     return Verdict(np.float32(0.5), np.bool_(True), {"level": columns["level"]})
 
@@ -204,6 +226,9 @@ def test_a_function_that_needs_a_missing_column_is_refused_at_the_start():
     [
         (lambda *_: 1 / 0, "ZeroDivisionError"),
         (lambda *_: None, "not None"),
+        (lambda *_: sys.exit(3), "SystemExit"),
+        (exits, "SystemExit"),
+        (cancels_itself, "CancelledError"),
         (lambda *_: float("nan"), "not finite"),
         (lambda *_: next(iter([])), "StopIteration"),
         (lambda *_: threading.Event().wait(5), "judger.timeout_s"),

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,9 @@ from tiny import EOS, save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from xdapo.cli import run_command
+from xdapo.config.loading import load_config
 from xdapo.model.source import ModelSource
+from xdapo.report.folder import RunFolder
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 CONFIG = """
@@ -146,14 +149,22 @@ def test_one_seed_gives_the_same_rollouts_and_another_gives_others():
 @pytest.mark.parametrize("setting", ["sampler.temperature=0.6", "sampler.top_p=0.8"])
 def test_engine_and_trainer_agree_whatever_the_sampling_or_generation_config(setting, model_dir):
     shutil.copytree(model_dir, "own")
-    meddling = {"do_sample": True, "top_k": 1, "repetition_penalty": 9.0, "eos_token_id": [EOS, 20]}
+    meddling = {"top_k": 1, "repetition_penalty": 9.0, "eos_token_id": [EOS, 20]}
     Path("own/generation_config.json").write_text(json.dumps(meddling))
     assert train("model.path=own", setting, "steps=1", "trainer.updates=1", "evaluator=none") == 0
     [row] = lines("metrics.jsonl")
     assert row["mismatch/fresh_abs_mean"] < 1e-4
     assert row["train/clip_fraction"] == row["train/tis_capped_fraction"] == 0
+    exported = json.loads(Path("runs/tiny/hf/final/generation_config.json").read_text())
+    assert exported.items() >= meddling.items()
     second_stop = AutoTokenizer.from_pretrained("own").decode([20])
     assert not any(second_stop in sample["response"] for sample in lines("samples/*"))
+
+
+def test_a_config_override_changes_one_key_of_a_dict():
+    assert train("model.config_overrides.rope_parameters.rope_theta=500", "steps=1") == 0
+    exported = json.loads(Path("runs/tiny/hf/final/config.json").read_text())
+    assert exported["rope_parameters"] == {"rope_type": "default", "rope_theta": 500}
 
 
 def test_epochs_train_on_every_problem_and_end_with_an_evaluation():
@@ -199,6 +210,8 @@ def test_data_prints_problems_as_training_sees_them(capsys):
         ("steps", "write key=value"),
         ("steps=many", "steps: Input should be a valid integer"),
         ("steps.more=1", "steps has no fields"),
+        ("seed={[]:1}", "seed: Input should be a valid integer"),
+        ("schedule.kind=other", "unknown kind 'other'"),
         ("engine=other", "unknown kind 'other'"),
         ("sampler=none", "sampler is a section"),
         ("sampler.samples=1", "sampler.samples"),
@@ -289,26 +302,33 @@ def test_a_finished_run_is_never_overwritten_but_a_false_start_is(capsys):
     assert [row["step"] for row in rows] == [0, 1]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_the_weights_exits_with_75_and_leaves_no_process(number):
-    overrides = ["steps=100000", "judger=math", "judger.extract=last_number", "filter=none"]
-    # A gold that takes algebra, so that the judger has started a process of its own.
-    Path("tiny.py").write_text(
-        CONFIG + "import xdapo.judge.judgers as j\nj.compare_plainly = lambda *_: None"
-    )
+    # With every answer sent to algebra, the judger starts a process of its own.
+    algebra = "import xdapo.judge.judgers as j\nj.compare_plainly = lambda *_: None"
+    Path("tiny.py").write_text(CONFIG + algebra)
+    overrides = ["steps=100000", "filter=none", "judger=math", "judger.extract=last_number"]
     command = [sys.executable, "-m", "xdapo.launch", "tiny.py", *overrides, "judger.workers=1"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    heeding = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # even under nohup
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=heeding
+    ) as process:
         try:
             next(line for line in process.stderr if line.startswith("step 3/"))
             children = psutil.Process(process.pid).children()
+            process.stderr.close()  # as when Ctrl-C ends `tee` too
             process.send_signal(number)
-            rest = process.communicate(timeout=60)[1]
+            assert process.wait(timeout=60) == 75
         finally:
             process.kill()
-    assert process.returncode == 75
-    assert "Traceback" not in rest
     assert children
     assert not any(child.is_running() for child in children)
-    [export] = Path("runs/tiny/hf").iterdir()
-    assert str(export) in rest
-    assert AutoModelForCausalLM.from_pretrained(export).dtype == torch.float32
+    assert AutoModelForCausalLM.from_pretrained("runs/tiny/hf/stopped").dtype == torch.float32
+
+
+def test_a_second_launcher_on_the_same_folder_is_refused(capsys):
+    first = RunFolder(load_config(Path("tiny.py")))
+    first.open()
+    assert train() == 2
+    assert "another launcher" in capsys.readouterr().err
+    first.close()

@@ -9,6 +9,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -56,10 +57,14 @@ def _data(arguments: argparse.Namespace) -> None:
 
         prompter = Prompter(experiment.data, find_model(experiment.model).tokenizer)
         problems = prompter.tokenize(problems, arguments.file)
-    for problem in problems:
-        rendered = {"prompt": prompter.render(problem)} if prompter else {}
-        row = {"id": problem.id, "messages": problem.messages, "answer": problem.answer}
-        print(json.dumps(row | rendered))
+    try:
+        for problem in problems:
+            rendered = {"prompt": prompter.render(problem)} if prompter else {}
+            row = {"id": problem.id, "messages": problem.messages, "answer": problem.answer}
+            print(json.dumps(row | rendered))
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `xdapo data FILE | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -77,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("file", type=Path)
     init.set_defaults(command=_init)
 
-    data = commands.add_parser("data", help="print a file's problems as training would see them")
+    data = commands.add_parser("data", help="print a file's problems as training reads them")
     data.add_argument("file", help="JSONL or parquet")
     data.add_argument("--config", type=Path, help="use its prompt settings, and add the prompt")
     data.set_defaults(command=_data)
@@ -96,8 +101,6 @@ def run_command(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         console.print("xdapo: stopped by a signal")
         return SignalError.exit_status
-    except BrokenPipeError:  # as in `xdapo data FILE | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
 
@@ -111,6 +114,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     if status == 0:
         sys.exit(0)
     # A thread may still be inside torch, where the interpreter's own shutdown would hang or abort.
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(status)

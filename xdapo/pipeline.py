@@ -13,8 +13,6 @@ from xdapo.plan import make_plan
 from xdapo.report.folder import RunFolder
 from xdapo.run import Run
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
 log = logging.getLogger(__name__)
 
 
@@ -67,13 +65,16 @@ async def _supervise(run: Run) -> None:
     loop = asyncio.create_task(_loop(run))
 
     def stop() -> None:
-        log.warning("stopping; a second signal ends the run at once, without saving")
         loop.cancel()
-        for number in _SIGNALS:
+        for number, second in repeats.items():
             events.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL)
+            signal.signal(number, second)
+        log.warning("stopping; a second signal ends the run at once, without saving")
 
-    for number in _SIGNALS:
+    repeats = {signal.SIGINT: signal.SIG_DFL, signal.SIGTERM: signal.SIG_DFL}
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        repeats[signal.SIGHUP] = signal.SIG_IGN  # a closing terminal sends it twice
+    for number in repeats:
         events.add_signal_handler(number, stop)
     await asyncio.wait([loop])
     await run.stop_producing()

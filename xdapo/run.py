@@ -90,7 +90,7 @@ class Run:
         await self.save_step_samples(record, self.step)
         evaluator = self.experiment.evaluator
         if _is_due(self.step, self.experiment.checkpoint.export_every):
-            await self.export()
+            await self._export(f"step-{self.step}")
         if evaluator and (
             _is_due(self.step, evaluator.every) or self.step == self.experiment.steps
         ):
@@ -101,16 +101,16 @@ class Run:
         # With `epochs`, a step turns out to be the last only after its row is written.
         if self.experiment.evaluator and self._evaluated != self.step:
             self._folder.amend_metrics(await self._evaluate())
-        return await self.export("final")
+        return await self._export("final")
 
     async def rescue(self, can_export: bool) -> None:
         """Saves what a run that ends early has to show."""
+        self.worker.abandoned = True
         self._flush()
         await self.save_step_samples(self.buffer.record, self.step + 1)
         if can_export and await self._thread.run(lambda: self.worker.has_learnt):
-            log.info(
-                "the weights so far are in %s; MODEL_PATH can start from them", await self.export()
-            )
+            path = await self._export("stopped")
+            log.info("the weights so far are in %s; MODEL_PATH can start from them", path)
 
     def _flush(self) -> None:
         if self._row:
@@ -138,17 +138,15 @@ class Run:
         rows = (sample_row(group, rollout, text(rollout), fate) for group, rollout, fate in samples)
         await asyncio.to_thread(self._folder.write_samples, name, rows)
 
-    async def export(self, name: str | None = None) -> Path:
-        """On the compute thread, so after any training step that is under way."""
+    async def _export(self, name: str) -> Path:
+        """On the compute thread, so never in the middle of an update."""
 
         def save(folder: Path) -> None:
             self.worker.export(folder)
             self._plan.model.tokenizer.save_pretrained(folder)
 
         self.display.doing("saving")
-        return await self._thread.run(
-            lambda: self._folder.export(name or f"step-{self.worker.version}", save)
-        )
+        return await self._thread.run(self._folder.export, name, save)
 
     async def stop_producing(self) -> None:
         await self.producer.close()

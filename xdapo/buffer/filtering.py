@@ -4,7 +4,7 @@ from collections import Counter
 
 from xdapo.config import DynamicSampling
 from xdapo.errors import InputError
-from xdapo.rollout import Finish, Group, Outcome, Verdict
+from xdapo.rollout import Finish, Group, Outcome, Rollout, Verdict
 
 _ADVICE = {
     Outcome.ALL_RIGHT: "The model already solves these problems: use harder ones.",
@@ -23,7 +23,7 @@ def classify(group: Group, config: DynamicSampling | None) -> Outcome:
     judged = group.verdicts()
     if len(judged) < 2:
         return Outcome.FAILED
-    if config is None or len({_metric(verdict, config.metric) for _, verdict in judged}) > 1:
+    if config is None or len({_metric(r, v, config.metric) for r, v in judged}) > 1:
         return Outcome.KEPT
     marks = {verdict.correct for _, verdict in judged}
     if marks == {True}:
@@ -42,9 +42,11 @@ def classify(group: Group, config: DynamicSampling | None) -> Outcome:
     return ways.most_common(1)[0][0]
 
 
-def _metric(verdict: Verdict, name: str) -> float:
+def _metric(rollout: Rollout, verdict: Verdict, name: str) -> float | None:
     known = {**verdict.parts, "reward": verdict.reward, "correct": verdict.correct}
-    if (value := known.get(name)) is None:
+    # A response that is cut off or has no answer may never reach the judger, and then has no parts.
+    unjudged = rollout.finish is Finish.LENGTH or verdict.answer == ""
+    if (value := known.get(name)) is None and not unjudged:
         given = ", ".join(key for key, item in known.items() if item is not None)
         raise InputError(
             f"filter.metric is {name!r}, but a verdict holds only: {given}. "

@@ -17,9 +17,13 @@ _RUN_LENGTHS = {"steps": "epochs", "epochs": "steps"}
 
 def apply_overrides(experiment: Experiment, overrides: Sequence[tuple[str, str]]) -> Experiment:
     values = _unfold(experiment)
-    keys = {key for key, _ in overrides}
+    overrides = [(key.removesuffix(".kind"), text) for key, text in overrides]
+    keys = dict(overrides)
     # Kinds first, so that `schedule.oversample=1 schedule=synchronous` loses nothing.
     for key, text in sorted(overrides, key=lambda override: "." in override[0]):
+        section, dot, _ = key.partition(".")
+        if dot and keys.get(section) in _NONE:
+            raise InputError(f"{key}={text} has no effect with {section}=none")
         try:
             _assign(values, key.split("."), text)
         except LookupError as error:
@@ -93,6 +97,6 @@ def _literal(text: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text)
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError):
             continue
     return text

@@ -11,7 +11,7 @@ from torch import Tensor
 from xdapo.engine.decoders import Decoder
 from xdapo.engine.protocol import Request, Sampling
 from xdapo.engine.sampling import sample, uniform
-from xdapo.rollout import Finish, Generation, Ids
+from xdapo.rollout import Finish, Generation
 
 Decode = Callable[[list[int]], str]
 
@@ -70,7 +70,7 @@ class Batcher:
             job.row = rows.setdefault((job.row, job.ids[-1]), len(rows))
         return self._decoder.advance([parent for parent, _ in rows], [token for _, token in rows])
 
-    def _admit(self) -> list[list[Job]]:
+    def _admit(self) -> list[Job]:
         """Whole groups, so that each prompt is prefilled once; in parts only if one never fits."""
         capacity = self._decoder.capacity()
         room = capacity - len(self._running)
@@ -82,21 +82,17 @@ class Batcher:
             del self._waiting[group][:capacity]
             if not self._waiting[group]:
                 del self._waiting[group]
-            admitted.append(jobs)
+            admitted += jobs
             room -= len(jobs)
         return admitted
 
-    def _prefill(self, admitted: list[list[Job]], first_row: int) -> Tensor:
-        groups: list[list[Ids]] = []
-        for jobs in admitted:
-            rows: dict[bytes, int] = {}
-            for job in jobs:
-                sequence = np.concatenate([job.request.prompt, job.request.response])
-                job.row = first_row + rows.setdefault(sequence.tobytes(), len(rows))
-            groups.append([np.frombuffer(sequence, np.int32) for sequence in rows])
-            first_row += len(rows)
-            self._running += jobs
-        return self._decoder.add(groups)
+    def _prefill(self, jobs: list[Job], first_row: int) -> Tensor:
+        rows: dict[bytes, int] = {}
+        for job in jobs:
+            sequence = np.concatenate([job.request.prompt, job.request.response])
+            job.row = first_row + rows.setdefault(sequence.tobytes(), len(rows))
+        self._running += jobs
+        return self._decoder.add([np.frombuffer(sequence, np.int32) for sequence in rows])
 
     def _sample(self, logits: Tensor) -> None:
         alike: defaultdict[tuple[Sampling, bool], list[Job]] = defaultdict(list)

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from xdapo.engine.few_rows import cpu_linear_layers, weights_first
@@ -20,15 +21,17 @@ from xdapo.model.layout import lay_out
 from xdapo.model.trunk import run_plain, run_trunk
 from xdapo.rollout import Ids
 
-_PREFILL_TOKENS = 4096  # of one pass, unless a single prompt's rows need more
+_PREFILL_TOKENS = 8192  # of one pass, unless a single sequence is longer
+# Not cuDNN, which builds a new graph for every key length.
+_DECODE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Decoder(Protocol):
     def capacity(self) -> int:
         """The most rows that it can hold."""
 
-    def add(self, groups: list[list[Ids]]) -> Tensor:
-        """Appends a row for each sequence of each group, and returns their next logits."""
+    def add(self, sequences: list[Ids]) -> Tensor:
+        """Appends a row for each sequence, and returns their next logits."""
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         """Replaces the rows: row i is the old row parents[i] and tokens[i]. Returns next logits."""
@@ -81,15 +84,16 @@ class BatchedDecoder:
             self._cache = torch.zeros((layers, 2, slots, *row), dtype=dtype, device=device)
         return self._cache
 
-    def add(self, groups: list[list[Ids]]) -> Tensor:
-        logits, sequences, tokens = [], [], 0
-        for group in groups:
-            sequences += group
-            tokens += sum(map(len, group))
-            if tokens >= _PREFILL_TOKENS or group is groups[-1]:
-                logits.append(self._prefill(sequences))
-                sequences, tokens = [], 0
-        return torch.cat(logits)
+    def add(self, sequences: list[Ids]) -> Tensor:
+        passes: list[list[Ids]] = []
+        room = 0
+        for sequence in sequences:
+            if len(sequence) > room:
+                passes.append([])
+                room = _PREFILL_TOKENS
+            passes[-1].append(sequence)
+            room -= len(sequence)
+        return torch.cat([self._prefill(part) for part in passes])
 
     def _prefill(self, sequences: list[Ids]) -> Tensor:
         cache, device = self._allocated(), self._model.device
@@ -121,7 +125,7 @@ class BatchedDecoder:
         positions = torch.as_tensor(np.array(self._lengths)[by_slot], device=device)
         self._lengths = [length + 1 for length in self._lengths]
         attention = _CachedAttention(cache[:, :, : len(ids), :, : max(self._lengths)], positions)
-        with weights_first(self._linear_layers):
+        with weights_first(self._linear_layers), sdpa_kernel(_DECODE_KERNELS):
             return self._logits(run_trunk(self._model, ids, positions, attention)[self._slots])
 
     def _rearrange(self, parents: list[int]) -> None:
@@ -206,8 +210,8 @@ class PlainDecoder:
     def capacity(self) -> int:
         return self._max_rows
 
-    def add(self, groups: list[list[Ids]]) -> Tensor:
-        return torch.stack([self._append(ids.tolist(), {}) for group in groups for ids in group])
+    def add(self, sequences: list[Ids]) -> Tensor:
+        return torch.stack([self._append(ids.tolist(), {}) for ids in sequences])
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         old, self._caches = self._caches, []

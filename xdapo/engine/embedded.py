@@ -23,7 +23,7 @@ from xdapo.threads import WorkThread
 def choose_decoder(model: Any, config: Embedded, max_length: int) -> Decoder:
     def last_logits(sequences: list[Ids]) -> Tensor:
         decoder = BatchedDecoder(model, len(sequences), max(map(len, sequences)), 1.0)
-        decoder.add([[sequence[:-1] for sequence in sequences]])
+        decoder.add([sequence[:-1] for sequence in sequences])
         return decoder.advance(list(range(len(sequences))), [int(s[-1]) for s in sequences])
 
     if fast_path_applies(model, "engine", last_logits):

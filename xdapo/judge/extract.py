@@ -1,31 +1,52 @@
 """Finds the answer that a response states. Every search takes time linear in its length."""
 
 import re
+from typing import NamedTuple
+
+from xdapo.judge.plain import plain_digits
 
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s{0,4}\{|\\.|[{}]", re.DOTALL)
-_LABEL = re.compile(r"\banswer(?: is)?[*_ \t]{0,6}[:：]", re.IGNORECASE)  # noqa: RUF001
+_LABEL = re.compile(r"(?<![a-z])answer(?: is)?[*_ \t]{0,6}[:\uff1a]", re.IGNORECASE)
+_IN_PASSING = re.compile(r"(?i:\b(?:the|this|my|our|your)) answer\W*\Z")  # "check the answer:"
+_LEAD_IN = re.compile(r"[\s*_]*(?:(?:\\\[|\$\$)\s*)?(?i:the (?:final )?answer is:? ?)?")
+_SENTENCE_END = re.compile(r"\n|\Z|(?<!\.)\.[*_]{0,2} (?=[A-Z])")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*)")
-_FIRST_LINE = re.compile(r"[\s*_]*(?:(?:\\\[|\$\$)\s*)?([^\n]*)")
+_NUMBERED_HEADING = re.compile(r"\d+[.)] +\S")
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3}")
 _LATEX_TEXT = re.compile(r"\\text\w{0,2}\{[^{}]*\}")
-_BETWEEN_GUESSES = re.compile(r"(?:[ \t,;$]|\\[()]|\\text\{|\}|\\quad|or|and){0,40}")
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?"
+_OR = re.compile(r"\bor\b")
+_BETWEEN_GUESSES = re.compile(
+    r"(?:[ \t,;$]|\\[()]|\\text\{|\}|\\quad|and){0,40}|[^\n.]{0,20}\bor\b[^\n.]{0,20}"
 )
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?\$?(?:\\[dt]?frac\{\d+\}\{\d+\}"
+    r"|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?)"
+)
+
+
+class _Statement(NamedTuple):
+    start: int
+    end: int
+    answer: str
 
 
 def stated_answer(text: str) -> str | None:
     """The last of `\\boxed{x}`, `Answer: x` and `#### x`."""
-    found = [item for find in (_last_boxes, _last_label, _last_hashes) if (item := find(text))]
-    return max(found)[1] if found else None
+    boxes, label = _last_boxes(text), _last_label(text)
+    if boxes and label and label.start < boxes.start < label.end:
+        beside = text[label.start : boxes.start] + " " + text[boxes.end : label.end]
+        if _OR.search(beside):  # the box is only one of the label's guesses
+            boxes, label = None, label._replace(answer=label.answer.replace("\\boxed", ""))
+    found = [statement for statement in (boxes, label, _last_hashes(text)) if statement]
+    return max(found).answer if found else None
 
 
 def last_number(text: str) -> str | None:
-    numbers = _NUMBER.findall(text)
+    numbers = _NUMBER.findall(plain_digits(text))
     return numbers[-1].replace("$", "") if numbers else None
 
 
-def _last_boxes(text: str) -> tuple[int, str] | None:
+def _last_boxes(text: str) -> _Statement | None:
     """Boxes side by side are one answer, so that a row of guesses is not taken for its last."""
     boxes: list[tuple[int, int, int]] = []  # where each starts, its content starts, and it ends
     opened: list[re.Match[str]] = []
@@ -44,22 +65,37 @@ def _last_boxes(text: str) -> tuple[int, str] | None:
         row.append(boxes.pop())
     contents = dict.fromkeys(text[start : end - 1].strip() for _, start, end in reversed(row))
     answer = ", ".join(filter(None, contents))
-    return (row[0][0], answer) if answer else None
+    return _Statement(row[-1][0], row[0][2], answer) if answer else None
 
 
-def _last_label(text: str) -> tuple[int, str] | None:
-    labels = list(_LABEL.finditer(text))
-    for label in reversed(labels[-2:]):  # the very last may have nothing after it
-        line = _FIRST_LINE.match(text, label.end())
-        if line and (answer := line[1].strip()):
-            return label.start(), answer
-    return None
+def _last_label(text: str) -> _Statement | None:
+    """A label's answer is the rest of its sentence, further labels included."""
+    last, position = None, 0
+    while label := _LABEL.search(text, position):
+        lead_in = _LEAD_IN.match(text, label.end())
+        assert lead_in
+        if _LABEL.match(text, lead_in.end()):  # a heading above the real label
+            position = lead_in.end()
+            continue
+        end = _SENTENCE_END.search(text, lead_in.end())
+        assert end
+        position = end.start()
+        answer = text[lead_in.end() : position].strip()
+        in_passing = _IN_PASSING.search(text, max(label.start() - 6, 0), label.end())
+        if answer and not (in_passing and _has_words(answer)):
+            last = _Statement(label.start(), position, answer)
+    return last
 
 
-def _last_hashes(text: str) -> tuple[int, str] | None:
+def _last_hashes(text: str) -> _Statement | None:
     for match in reversed(list(_HASHES.finditer(text))):
         answer = match[1].strip()
-        # With words after it, it is a Markdown heading.
-        if answer and not _WORD.search(_LATEX_TEXT.sub("", answer)):
-            return match.start(), answer
+        is_heading = _has_words(answer) or _NUMBERED_HEADING.match(answer)
+        if answer and not is_heading:
+            return _Statement(*match.span(), answer)
     return None
+
+
+def _has_words(answer: str) -> bool:
+    maths = _LATEX_TEXT.sub("", answer)
+    return bool(_WORD.search(maths)) or any(c.isalpha() and c > "\u0400" for c in maths)

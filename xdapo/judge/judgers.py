@@ -100,6 +100,12 @@ class FunctionJudger:
                     result = call() if is_async else await in_own_thread(call)
                     if inspect.isawaitable(result):
                         result = await result
+            except (SystemExit, asyncio.CancelledError) as error:
+                task = asyncio.current_task()
+                if task and task.cancelling():
+                    raise
+                # The function's own: let through, it would end the task with no word.
+                raise RuntimeError(f"the judger raised {error!r}") from None
             except TimeoutError:
                 if not deadline.expired():
                     raise

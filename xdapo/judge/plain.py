@@ -11,17 +11,22 @@ _WRAPPERS = (
     ("\\textbf{", "}"),
     ("\\mathbf{", "}"),
 )
-_DECORATION = re.compile(r"\\?\$|\\[,!]|\*\*(?!\d)|^\*+")
+_DECORATION = re.compile(r"\\?\$|\\[,!]|\*\*(?!\d)")
 _DECIMAL = re.compile(r"[+-]?(?:(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d+)?|\.\d+)", re.ASCII)
 _FRACTION = re.compile(r"([+-]?)(?:(\d+) ?/ ?(\d+)|\\[dt]?frac\{(\d+)\}\{(\d+)\})", re.ASCII)
 _SPACED_NUMBERS = re.compile(r"-?[\d.]+(?: +[\d.]+)+")
 
 
+def plain_digits(text: str) -> str:
+    """With LaTeX's thousands separator and Unicode's minus sign in ASCII."""
+    return text.replace("{,}", ",").replace("\u2212", "-")
+
+
 def tidy(answer: str) -> str:
     """Without Markdown, maths delimiters, currency signs and a closing full stop."""
-    answer = _DECORATION.sub("", answer.replace("{,}", ",").replace("\u2212", "-"))
+    answer = _DECORATION.sub("", plain_digits(answer))
     for _ in range(3):  # wrappers nest
-        answer = answer.strip().rstrip(".*").strip()
+        answer = answer.strip("*_ \t\n").rstrip(".*_ ")
         for opening, closing in _WRAPPERS:
             inner = answer.removeprefix(opening).removesuffix(closing)
             if len(inner) + len(opening) + len(closing) == len(answer) and closing not in inner:

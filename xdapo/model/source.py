@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,13 @@ class ModelSource:
     def vocabulary(self) -> int:
         return int(self.config.get_text_config().vocab_size)
 
+    @cached_property
+    def _known_ids(self) -> int:
+        return len(self.tokenizer)
+
     def decode(self, ids: Ids | list[int]) -> str:
         """Text for judgers and people. Ids in the padded part of the vocabulary have none."""
-        size = len(self.tokenizer)
-        known = [token for token in map(int, ids) if token < size]
+        known = [token for token in map(int, ids) if token < self._known_ids]
         return str(self.tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
     def load_weights(self, device: torch.device) -> Any:
@@ -63,15 +67,8 @@ def find_model(config: Model) -> ModelSource:
     path, trust = _locate(config.path), config.trust_remote_code
     try:
         stored = AutoConfig.from_pretrained(path, trust_remote_code=trust)
-        for name in config.config_overrides:
-            if not hasattr(stored, name):
-                raise InputError(
-                    f"model.config_overrides: {unknown('key', name, stored.to_dict())}"
-                )
-        if config.config_overrides:
-            stored = AutoConfig.from_pretrained(
-                path, trust_remote_code=trust, **config.config_overrides
-            )
+        if changes := _merge_overrides(stored, config.config_overrides):
+            stored = AutoConfig.from_pretrained(path, trust_remote_code=trust, **changes)
     except InputError:
         raise
     except Exception as error:
@@ -80,11 +77,21 @@ def find_model(config: Model) -> ModelSource:
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
     except Exception as error:
         raise _unreadable("tokenizer", path, error) from None
-    if not tokenizer.encode(
-        "1 + 1", add_special_tokens=False
-    ):  # built empty when files are missing
+    # With its files missing, a tokenizer is built empty.
+    if not tokenizer.encode("1 + 1", add_special_tokens=False):
         raise InputError(f"the model at {path} has no tokenizer files")
     return ModelSource(path, stored, tokenizer, _stop_ids(path, stored, tokenizer), trust)
+
+
+def _merge_overrides(stored: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+    """A dict, such as rope_parameters, keeps the keys that its override does not name."""
+    merged = {}
+    for name, value in overrides.items():
+        if not hasattr(stored, name):
+            raise InputError(f"model.config_overrides: {unknown('key', name, stored.to_dict())}")
+        own = getattr(stored, name)
+        merged[name] = own | value if isinstance(own, dict) and isinstance(value, dict) else value
+    return merged
 
 
 def _locate(path: str) -> str:

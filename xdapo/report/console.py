@@ -1,16 +1,41 @@
 """What the terminal shows: a line for each step, and on a real terminal a live progress bar."""
 
 import logging
+import sys
 from collections import deque
+from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from xdapo.report.metrics import Metrics
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _StandardError:
+    """A reader that has gone away, such as `tee` after Ctrl-C, must not cost the run."""
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self._stream().write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream().flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream(), name)
+
+    def _stream(self) -> Any:
+        """While its bar is live, rich puts a proxy there that prints through this console."""
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)
+
+
+console = Console(
+    file=cast(TextIO, _StandardError()), markup=False, highlight=False, emoji=False, soft_wrap=True
+)
 
 _STEP_FIGURES = (
     ("rollout/accuracy", "accuracy {:.0%}"),

@@ -95,16 +95,15 @@ class RunFolder:
     def export(self, name: str, save: Callable[[Path], None]) -> Path:
         """A folder under hf/ appears whole or not at all."""
         target = self.path / "hf" / name
-        if not target.exists():
-            partial = self.path / f".{name}.partial"
-            shutil.rmtree(partial, ignore_errors=True)
-            save(partial)
-            target.parent.mkdir(exist_ok=True)
-            partial.rename(target)
+        partial = self.path / f".{name}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        save(partial)
+        target.parent.mkdir(exist_ok=True)
+        partial.rename(target)
         return target
 
     def _write(self, name: str, lines: Iterable[str]) -> None:
-        partial = self.path / ".file.partial"
+        partial = self.path / f".{Path(name).name}.partial"
         with partial.open("w") as file:
             file.writelines(line + "\n" for line in lines)
         partial.replace(self.path / name)

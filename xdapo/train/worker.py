@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from xdapo.config import Experiment
@@ -28,6 +29,7 @@ class TrainWorker:
     def __init__(self, model: Any, experiment: Experiment, dtype: torch.dtype) -> None:
         self.version = 0
         self.has_learnt = False  # whether any update had a gradient
+        self.abandoned = False  # set from another thread, to end a step at its next pack
         self.optimizer = MasterOptimizer(model, experiment.trainer, dtype)
         self.policy = Policy(model, experiment.loss)
         self._model = model
@@ -44,7 +46,7 @@ class TrainWorker:
         packed = [(update, self._pack(update)) for update in updates]
         # The first update's old log-probs are its own new ones, so only later ones need a pass.
         with torch.no_grad():
-            old = {pack: self.policy(pack)[0] for _, packs in packed[1:] for pack in packs}
+            old = {pack: self._forward(pack)[0] for _, packs in packed[1:] for pack in packs}
         stats = StepStats()
         for update, packs in packed * self._config.passes:
             if update.tokens:
@@ -59,11 +61,17 @@ class TrainWorker:
         size = self._config.pack_tokens if self.policy.packs_sequences else 0
         return fill_packs(update.samples, size)
 
+    def _forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        if self.abandoned:
+            raise RunError("the step was abandoned")
+        logprobs, entropy = self.policy(pack)
+        return logprobs, entropy
+
     def _backward(self, pack: Pack, old: dict[Pack, Tensor], stats: StepStats) -> float:
         # A layer recomputes only in training mode. Its children stay out of it: dropout is off.
         for layer in self._checkpointed:
             layer.training = True
-        new, entropy = self.policy(pack)
+        new, entropy = self._forward(pack)
         for layer in self._checkpointed:
             layer.training = False
         inputs = LossInputs(
@@ -95,8 +103,15 @@ class TrainWorker:
 
     def export(self, folder: Path) -> None:
         """Writes the fp32 master weights in the Hugging Face format."""
-        with self.optimizer.masters_in_model():
-            self._model.save_pretrained(folder)
+        # Saving validates the generation config more strictly than loading did, so it goes apart.
+        generation = self._model.generation_config
+        self._model.generation_config = GenerationConfig()
+        try:
+            with self.optimizer.masters_in_model():
+                self._model.save_pretrained(folder)
+        finally:
+            self._model.generation_config = generation
+        generation.to_json_file(folder / "generation_config.json")
 
 
 def _enable_checkpointing(model: Any) -> list[torch.nn.Module]:
