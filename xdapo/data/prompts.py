@@ -61,7 +61,10 @@ class Prompter:
         if dropped := len(problems) - len(kept):
             log.warning(
                 "%s: dropped %d of %d prompts that are longer than data.max_prompt_tokens (%d)",
-                *(source, dropped, len(problems), limit),
+                source,
+                dropped,
+                len(problems),
+                limit,
             )
         return kept
 

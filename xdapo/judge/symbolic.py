@@ -41,7 +41,9 @@ class SymbolicPool:
 async def _spawn() -> Process:
     # In a session of its own, so that Ctrl-C reaches only the launcher.
     return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", _WORKER),
+        sys.executable,
+        "-P",
+        _WORKER,
         stdin=PIPE,
         stdout=PIPE,
         stderr=DEVNULL,

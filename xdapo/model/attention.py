@@ -90,8 +90,13 @@ class PackedAttention:
         query_bounds, key_bounds = self._boundaries
         # Flash attention aligns its causal mask and its window bottom-right, as we need.
         output = varlen_attn(
-            *(query.contiguous(), key, value),
-            *(query_bounds, key_bounds, max(self._query_lengths), max(self._key_lengths)),
+            query.contiguous(),
+            key,
+            value,
+            query_bounds,
+            key_bounds,
+            max(self._query_lengths),
+            max(self._key_lengths),
             scale=scale,
             window_size=(-1 if window is None else window - 1, 0),
             **grouped,
