@@ -104,7 +104,13 @@ def run_command(argv: Sequence[str]) -> int:
     return 0
 
 
+def prefer_huge_pages() -> None:
+    """Spares CPU training most of its page faults. Torch reads it at its first allocation."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    prefer_huge_pages()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         status = run_command(sys.argv[1:] if argv is None else argv)

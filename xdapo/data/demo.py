@@ -36,11 +36,11 @@ def demo_rows(*, held_out: bool) -> list[dict[str, str]]:
     rng = random.Random(0)  # the same problems whatever the run's seed
     rng.shuffle(sums)
     chosen = sums[:HELD_OUT] if held_out else sums[HELD_OUT:] * _TELLINGS
-    answers = {_tell(item, rng): str(item[3]) for item in chosen}
+    answers = {tell(item, rng): str(item[3]) for item in chosen}
     return [{"question": question, "answer": answer} for question, answer in answers.items()]
 
 
-def _tell(item: Sum, rng: random.Random) -> str:
+def tell(item: Sum, rng: random.Random) -> str:
     operator, a, b, _ = item
     story = rng.choice(_STORIES[operator])
     return story.format(name=rng.choice(_NAMES), things=rng.choice(_THINGS), a=a, b=b)
