@@ -76,6 +76,12 @@ def test_golds_are_kept_exactly(read, written, gold):
     assert read(f'{{"question": "q", "answer": {written}}}'.encode())[0].answer == gold
 
 
+def test_invisible_differences_do_not_make_a_new_problem(read):
+    forms = ["caf\u00e9 open?", "cafe\u0301 open?", "caf\u00e9\xa0open?", " caf\u00e9 open?\n"]
+    [problem] = read([{"question": form, "answer": 1} for form in forms])
+    assert problem.messages[0]["content"] == forms[0]
+
+
 def test_parquet_numbers_are_kept_exactly(read):
     assert read([{"question": "q", "answer": 2**53 + 1}], "a.parquet")[0].answer == str(2**53 + 1)
     assert read([{"question": "q", "answer": 0.1}], "a.parquet")[0].answer == "0.1"

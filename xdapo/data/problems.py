@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Iterable
 from pathlib import Path
+from unicodedata import normalize
 
 from xdapo.config import Data
 from xdapo.data.demo import demo_rows
@@ -34,8 +35,7 @@ def read_problems(source: str, config: Data, *, held_out: bool = False) -> list[
             messages, answer, columns = split_row(row)
         except ShapeError as error:
             raise InputError(f"{source}, row {number}: {error}") from None
-        # From the question alone, so that it is the same in every file and under every prompt.
-        key = hashlib.blake2b(json.dumps(messages).encode(), digest_size=8).hexdigest()
+        key = _identify(messages)
         if key not in problems:
             problems[key] = Problem(key, _dress(messages, config), answer, columns)
         elif problems[key].answer != answer:
@@ -52,6 +52,15 @@ def read_problems(source: str, config: Data, *, held_out: bool = False) -> list[
     if len(conflicts) == len(problems):
         raise InputError(f"{source} holds no problems")
     return [problem for key, problem in problems.items() if key not in conflicts]
+
+
+def _identify(messages: list[dict[str, str]]) -> str:
+    """From the question alone, so that it is the same in every file, however that was saved."""
+    turns = [
+        (message["role"], normalize("NFC", message["content"]).replace("\xa0", " ").strip())
+        for message in messages
+    ]
+    return hashlib.blake2b(json.dumps(turns).encode(), digest_size=8).hexdigest()
 
 
 def _dress(messages: list[dict[str, str]], config: Data) -> list[dict[str, str]]:
