@@ -4,7 +4,8 @@ import random
 from itertools import combinations, combinations_with_replacement
 
 HELD_OUT = 96
-_TELLINGS = 4  # how many stories each training sum is told in
+# How many stories each training sum is told in. The rarer kinds of sum get more, to even them out.
+_TELLINGS = {"+": 2, "-": 6, "*": 6}
 
 _NAMES = ("Ana", "Ben", "Dan", "Eva", "Kim", "Leo", "Max", "Mia", "Sam", "Tom")
 _THINGS = ("apples", "books", "cards", "coins", "eggs", "pens", "shells", "stamps")
@@ -35,7 +36,8 @@ def demo_rows(*, held_out: bool) -> list[dict[str, str]]:
     ]
     rng = random.Random(0)  # the same problems whatever the run's seed
     rng.shuffle(sums)
-    chosen = sums[:HELD_OUT] if held_out else sums[HELD_OUT:] * _TELLINGS
+    retold = [item for item in sums[HELD_OUT:] for _ in range(_TELLINGS[item[0]])]
+    chosen = sums[:HELD_OUT] if held_out else retold
     answers = {tell(item, rng): str(item[3]) for item in chosen}
     return [{"question": question, "answer": answer} for question, answer in answers.items()]
 
