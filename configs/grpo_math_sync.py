@@ -6,6 +6,7 @@ MODEL_PATH, DATA_PATH, EVAL_DATA_PATH and WORK_DIR override what is here. SIZE p
 """
 
 import os
+from importlib.util import find_spec
 
 from xdapo import config as c
 
@@ -14,7 +15,8 @@ full = c.Experiment(
     name="grpo_math_sync",
     steps=500,
     seed=123,
-    engine=c.Embedded(max_requests=2048, memory_fraction=0.8),
+    resources=c.Resources(nodes=os.environ.get("WORLD_SIZE") or 1, workers_per_node="all"),
+    engine=(c.VLLM if find_spec("vllm") else c.Embedded)(max_requests=2048, memory_fraction=0.8),
     sampler=c.Sampler(prompts=512, samples=16, max_tokens=8192),
     schedule=c.Synchronous(),
     filter=None,
@@ -27,15 +29,18 @@ is_demo = (os.environ.get("DATA_PATH") or "demo") == "demo"
 prompt_tokens, response_tokens = (64, 24) if is_demo else (256, 192)
 
 small = full.replace(
-    steps=8,
+    steps=10,
     model=c.Model(path="HuggingFaceTB/SmolLM2-135M-Instruct"),
     data=c.Data(
         train="demo", system="Answer in one sentence.", max_prompt_tokens=prompt_tokens, holdout=48
     ),
+    resources=full.resources.replace(workers_per_node=1),
     engine=c.Embedded(max_requests=96),
-    sampler=c.Sampler(prompts=8, samples=8, max_tokens=response_tokens, temperature=0.7),
+    sampler=c.Sampler(prompts=10, samples=5, max_tokens=response_tokens, temperature=0.7),
     judger=c.MathJudger(extract="last_number"),
-    trainer=c.Trainer(lr=2e-5, pack_tokens=2048, activation_checkpointing=False),
+    trainer=c.Trainer(
+        lr=2e-5, lr_schedule="linear", pack_tokens=2048, activation_checkpointing=False
+    ),
 )
 
 experiment = c.by_size(full=full, small=small)

@@ -1,13 +1,19 @@
+import json
 import logging
+import os
+import secrets
+from importlib.util import find_spec
 
 import pytest
 import torch
+from project import CONFIG
 from tiny import save_model
 
 from xdapo.config.loading import ENVIRONMENT
 
 SWITCHES = [
     "SIZE",
+    "RAY_ADDRESS",
     "WORLD_SIZE",
     "SP_SIZE",
     "LOSS_TYPE",
@@ -15,12 +21,17 @@ SWITCHES = [
     "ENABLE_RETURN_ROUTED_EXPERTS",
 ]
 
+os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()  # one for all: Ray reads it once a process
 torch.set_num_threads(1)  # tiny models only lose time to threads
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if mark := item.get_closest_marker("gpu"):
+        needed = mark.args[0] if mark.args else 1
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} CUDA devices")
+    if item.get_closest_marker("vllm") and not find_spec("vllm"):
+        pytest.skip("needs vLLM: launch/test_cluster.sh runs it")
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +50,14 @@ def notices_reach_caplog(monkeypatch):
 @pytest.fixture(scope="session")
 def model_dir(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def project(tmp_path, model_dir, monkeypatch):
+    rows = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(100)]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "tiny.py").write_text(CONFIG)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MODEL_PATH", str(model_dir))
+    monkeypatch.setenv("DATA_PATH", "data.jsonl")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")

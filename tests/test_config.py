@@ -108,14 +108,16 @@ def test_the_recipes_switches_take_effect(monkeypatch):
     monkeypatch.setenv("LOSS_MODE", "eager")
     monkeypatch.setenv("LOSS_TYPE", "grpo")
     assert (load().loss.mode, load().loss.type) == ("eager", "grpo")
+    monkeypatch.setenv("SP_SIZE", "4")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert (load().trainer.sequence_parallel, load().resources.nodes) == (4, 2)
 
 
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
         ("SIZE", "medium", "full or small"),
-        ("WORLD_SIZE", "2", "nodes=2"),
-        ("SP_SIZE", "2", "SP_SIZE=2"),
+        ("SP_SIZE", "0", "sequence_parallel"),
         ("ENABLE_RETURN_ROUTED_EXPERTS", "1", "ENABLE_RETURN_ROUTED_EXPERTS=1"),
         ("LOSS_TYPE", "other", "'vanilla' or 'grpo'"),
     ],

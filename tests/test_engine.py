@@ -13,11 +13,13 @@ from tiny import ALL, EOS, FAST, VOCABULARY, ids, make_model, make_tokenizer, ow
 
 from xdapo import config as c
 from xdapo.engine import decoders
-from xdapo.engine.batcher import Batcher, Job
+from xdapo.engine.batcher import Batcher
 from xdapo.engine.decoders import BatchedDecoder
-from xdapo.engine.embedded import EmbeddedEngine, choose_decoder
+from xdapo.engine.embedded import choose_decoder
+from xdapo.engine.job import Job
 from xdapo.engine.protocol import Request, Sampling
 from xdapo.engine.sampling import sample, uniform
+from xdapo.engine.serving import ServingEngine
 from xdapo.errors import RunError, StallError
 from xdapo.rollout import Finish, Rollout
 from xdapo.threads import WorkThread
@@ -31,8 +33,9 @@ def request(prompt=PROMPT, response=(), seed=0, group=0, max_tokens=12, **sampli
 
 
 def make_batcher(model, max_requests=64):
-    decoder = choose_decoder(model, c.Embedded(max_requests=max_requests), max_length=128)
-    return Batcher(decoder, TOKENIZER.decode)
+    return Batcher(
+        choose_decoder(model, c.Embedded(max_requests=max_requests), 128), TOKENIZER.decode
+    )
 
 
 def run(batcher, requests, every=0):
@@ -78,8 +81,7 @@ def gaps(pristine, jobs):
 @asynccontextmanager
 async def serving(model, stall_s=60):
     thread = WorkThread("test")
-    decoder = choose_decoder(model, c.Embedded(max_requests=4), max_length=128)
-    engine = EmbeddedEngine(decoder, TOKENIZER.decode, thread, stall_s)
+    engine = ServingEngine(make_batcher(model, max_requests=4), thread, stall_s)
     yield engine
     await engine.close()
     thread.close()
@@ -237,7 +239,7 @@ async def test_a_rollout_interrupted_at_0_60_and_99_of_100_tokens_is_the_unbroke
             item = request(response=rollout.ids, max_tokens=100)
             rollout.extend(await interrupted_after(engine, model, item, total - len(rollout.ids)))
             assert (len(rollout.ids), rollout.finish) == (total, None)
-            await engine.load(version)
+            await engine.begin_version(version)
         rollout.extend(await engine.generate(request(response=rollout.ids, max_tokens=100)))
     assert rollout.finish is Finish.LENGTH
     assert rollout.ids.tolist() == unbroken.ids.tolist()
@@ -251,7 +253,7 @@ async def test_after_a_load_nothing_of_the_old_weights_is_used():
     async with serving(model) as engine:
         first = await interrupted_after(engine, model, request(), 5)
         model.load_state_dict(other.state_dict())
-        await engine.load(1)
+        await engine.begin_version(1)
         for response in ([], first.ids.tolist()):
             result = await engine.generate(request(response=response))
             expected = own_logprobs(other, PROMPT + response, result.ids)

@@ -13,8 +13,10 @@ from xdapo import config as c
 from xdapo.errors import RunError
 from xdapo.model import attention
 from xdapo.rollout import Finish
+from xdapo.train.dealer import Dealer
 from xdapo.train.packing import fill_packs
 from xdapo.train.samples import plan_updates
+from xdapo.train.stats import step_metrics
 from xdapo.train.worker import TrainWorker
 
 
@@ -59,9 +61,18 @@ def batch(model, seed=0):
     return groups
 
 
+def make_worker(model, config, dtype=torch.float32, **options):
+    return TrainWorker(model, config.trainer, config.loss, dtype, **options)
+
+
+def take_step(worker, config, groups, lr):
+    [hand] = Dealer(config, 32, worker.policy.packs_sequences).deal(groups)
+    return step_metrics([worker.step(hand, lr)])
+
+
 def train(model, config, groups, lr=1e-3, dtype=torch.float32):
     """Steps a copy. Returns the worker, its metrics, and each update's weights and raw gradient."""
-    worker = TrainWorker(copy.deepcopy(model), config, dtype)
+    worker = make_worker(copy.deepcopy(model), config, dtype)
     updates, step = [], worker.optimizer.step
 
     def spy(lr):
@@ -71,7 +82,7 @@ def train(model, config, groups, lr=1e-3, dtype=torch.float32):
         return step(lr)
 
     worker.optimizer.step = spy
-    return worker, worker.step(groups, lr), updates
+    return worker, take_step(worker, config, groups, lr), updates
 
 
 def expected_gradient(model, config, groups, **options):
@@ -118,6 +129,20 @@ def test_each_option_gives_the_references_gradient(config):
     expected, _ = expected_gradient(model, config, groups, mask_cut_off=bool(config.overlong))
     _, _, [(_, gradient)] = train(model, config, groups)
     assert reference.relative_error(gradient, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"), [("cpu", "aot_eager"), pytest.param("cuda", None, marks=pytest.mark.gpu)]
+)
+def test_compiled_layers_give_the_references_gradient(device, backend):
+    """On a CPU the graphs are traced but not turned into C++, which would take minutes."""
+    model, config = make_model().to(device), experiment(compile=True, pack_tokens=100)
+    groups, graphs = batch(model), torch._dynamo.utils.counters["stats"]
+    before = graphs["unique_graphs"]
+    with torch.compiler.set_stance(force_backend=backend):
+        _, _, [(_, gradient)] = train(model, config, groups)
+    assert graphs["unique_graphs"] > before
+    assert reference.relative_error(gradient, expected_gradient(model, config, groups)[0]) < 1e-4
 
 
 def test_later_updates_and_passes_are_clipped_against_the_weights_before_the_step():
@@ -179,12 +204,12 @@ def test_a_step_with_fewer_groups_than_updates_makes_one_for_each_group():
 def test_non_finite_gradients_change_nothing_and_three_in_a_row_stop_the_run():
     model = make_model()
     groups, before = batch(model), reference.flat(model.parameters())
-    worker = TrainWorker(model, experiment(), torch.float32)
+    worker = make_worker(model, experiment())
     next(model.parameters()).register_hook(lambda gradient: gradient * torch.nan)
     for _ in range(2):
-        assert worker.step(groups, 0.1)["train/skipped_updates"] == 1
+        assert take_step(worker, experiment(), groups, 0.1)["train/skipped_updates"] == 1
     with pytest.raises(RunError, match="not finite in 3 updates"):
-        worker.step(groups, 0.1)
+        take_step(worker, experiment(), groups, 0.1)
     assert reference.flat(model.parameters()).equal(before)
 
 
@@ -206,15 +231,15 @@ def test_bf16_compute_moves_the_weights_as_fp32_does_at_a_tiny_learning_rate():
 def test_activation_checkpointing_runs_each_layer_again_in_backward(checkpointing):
     model = make_model()
     groups, calls = batch(model), []
-    worker = TrainWorker(model, experiment(activation_checkpointing=checkpointing), torch.float32)
+    worker = make_worker(model, experiment(activation_checkpointing=checkpointing))
     model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
-    worker.step(groups, 1e-3)
+    take_step(worker, experiment(), groups, 1e-3)
     assert len(calls) == 1 + checkpointing
 
 
 @pytest.mark.parametrize("name", ALL)
 def test_altering_one_response_leaves_the_others_in_its_pack_alone(name):
-    policy = TrainWorker(make_model(name), experiment(), torch.float32).policy
+    policy = make_worker(make_model(name), experiment()).policy
 
     def scores(first):
         rollouts = [make_rollout(first, 1.0), make_rollout([90, 91, 92], -1.0)]
@@ -275,8 +300,10 @@ def test_gradient_on_cuda_is_the_references(name, dtype, tolerance):
 def test_an_abandoned_step_ends_at_its_next_pack_and_makes_no_update():
     model = make_model()
     groups, before = batch(model), reference.flat(model.parameters())
-    worker = TrainWorker(model, experiment(pack_tokens=60), torch.float32)
-    worker.policy.register_forward_hook(lambda *_: setattr(worker, "abandoned", True))
+    config, passes = experiment(pack_tokens=60), []
+    worker = make_worker(model, config, is_abandoned=lambda: bool(passes))
+    worker.policy.register_forward_hook(lambda *_: passes.append(1))
     with pytest.raises(RunError, match="abandoned"):
-        worker.step(groups, 0.1)
+        take_step(worker, config, groups, 0.1)
+    assert len(passes) == 1
     assert reference.flat(model.parameters()).equal(before)

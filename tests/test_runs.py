@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from project import CONFIG, CONFIGS, FATES, judge_with, lines, train
 from tiny import EOS, save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -19,51 +20,7 @@ from xdapo.config.loading import load_config
 from xdapo.model.source import ModelSource
 from xdapo.report.folder import RunFolder
 
-CONFIGS = Path(__file__).parent.parent / "configs"
-CONFIG = """
-from xdapo import config as c
-
-def starts_low(response, answer):
-    return response[:1] in tuple("01234")
-
-experiment = c.Experiment(
-    name="tiny",
-    steps=3,
-    data=c.Data(max_prompt_tokens=64, holdout=16),
-    resources=c.Resources(device="cpu"),
-    sampler=c.Sampler(prompts=4, samples=6, max_tokens=24),
-    schedule=c.Colocated(oversample=0.5),
-    judger=starts_low,
-    overlong=c.Overlong(buffer_tokens=4),
-    trainer=c.Trainer(lr=3e-3, updates=2, pack_tokens=256),
-    evaluator=c.Evaluator(every=2),
-)
-"""
-FATES = ("trained", "filtered", "expired", "failed")
-
-
-@pytest.fixture(autouse=True)
-def project(tmp_path, model_dir, monkeypatch):
-    rows = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(100)]
-    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (tmp_path / "tiny.py").write_text(CONFIG)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MODEL_PATH", str(model_dir))
-    monkeypatch.setenv("DATA_PATH", "data.jsonl")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-
-
-def train(*overrides, config="tiny.py"):
-    return run_command(["train", str(config), *overrides])
-
-
-def judge_with(expression):
-    Path("tiny.py").write_text(CONFIG.replace('response[:1] in tuple("01234")', expression))
-
-
-def lines(name, folder="runs/tiny"):
-    paths = sorted(Path(folder).glob(name))
-    return [json.loads(line) for path in paths for line in path.read_text().splitlines()]
+pytestmark = pytest.mark.usefixtures("project")
 
 
 def test_an_asynchronous_run_learns_and_accounts_for_every_token(capsys):
@@ -175,7 +132,7 @@ def test_epochs_train_on_every_problem_and_end_with_an_evaluation():
     assert steps[-1]["tokens/pending"] == 0
 
 
-@pytest.mark.parametrize("name", ["dapo_math_async", "grpo_math_sync"])
+@pytest.mark.parametrize("name", ["dapo_math_async", "grpo_math_sync", "dapo_math_one_gpu"])
 def test_the_shipped_configs_train(name, capsys):
     Path("data.jsonl").write_text(
         "\n".join(f'{{"question": "{n}?", "answer": {n % 9}}}' for n in range(40))
@@ -202,6 +159,22 @@ def test_data_prints_problems_as_training_sees_them(capsys):
     assert rows[0]["prompt"] == "[user]What is 0 + 1?<eos>[assistant]"
 
 
+def test_check_reports_the_plan_and_loads_no_weights(capsys, monkeypatch):
+    monkeypatch.delattr(ModelSource, "load_weights")
+    assert run_command(["check", "tiny.py", "--json", "--download", "data.holdout=10"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["train_problems"], report["eval_problems"], report["ranks"]) == (90, 10, 1)
+    assert run_command(["check", "tiny.py", "data.train=absent.jsonl"]) == 2
+    assert not Path("runs").exists()
+
+
+def test_one_device_imports_neither_ray_nor_vllm():
+    run = "status = run_command(['train', 'tiny.py', 'steps=1', 'evaluator=none'])"
+    check = "sys.exit(status or 'ray' in sys.modules or 'vllm' in sys.modules)"
+    script = f"import sys; from xdapo.cli import run_command; {run}; {check}"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 @pytest.mark.parametrize(
     ("override", "cause"),
     [
@@ -220,7 +193,12 @@ def test_data_prints_problems_as_training_sees_them(capsys):
         ("trainer.updates=5", "trainer.updates (5) exceeds sampler.prompts (4)"),
         ("trainer.pack_tokens=80", "trainer.pack_tokens (80) cannot hold"),
         ("overlong.buffer_tokens=25", "exceeds sampler.max_tokens (24)"),
-        ("resources.workers_per_node=8", "this release trains on one"),
+        ("resources.workers_per_node=9999", "but this machine has only"),
+        ("resources.nodes=2", "RAY_ADDRESS names no cluster"),
+        ("schedule=disaggregated", "at least 1 more to generate, but resources has 1"),
+        ("trainer.sequence_parallel=2", "must divide the 1 devices that train"),
+        ("engine.tensor_parallel=2", "unknown field 'tensor_parallel'"),
+        ("trainer.offload=true", "trainer.offload needs GPUs"),
         ("model.config_overrides.max_position_embeddings=80", "context of 80 tokens"),
         ("model.config_overrides.hiden_size=8", "did you mean 'hidden_size'?"),
         ("data.max_prompt_tokens=5", "every prompt is longer than data.max_prompt_tokens (5)"),

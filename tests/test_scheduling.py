@@ -76,6 +76,7 @@ class Simulation:
     mishaps: float = 0.0  # the chance of an interruption at each token, and of a judger error
     length_of: object = None
     seed: int = 0
+    overlapped: int = 0  # ticks that made tokens with nobody waiting for a batch
     records: list = field(default_factory=list)
     batches: list = field(default_factory=list)
 
@@ -119,17 +120,27 @@ class Simulation:
                     assert idle < IDLE_TICKS, "deadlock"
                     assert self.engine.made < 500_000, "it never stops generating"
                 batch = waiting.result()
+                if batch:
+                    await self.overlap(producer)
                 await producer.pause()
                 if not batch:
                     break
-                await self.pass_time(12)  # training, while some verdicts still come in
-                assert not self.engine.jobs, "a request reached the engine during training"
+                await self.pass_time(12)  # training or loading, while some verdicts still come in
+                assert not self.engine.jobs, "a request reached the engine while it was paused"
                 self.batches.append(batch)
                 self.engine.version += 1
                 self.records.append(producer.finish_step())
                 assert self.buffer.totals()["generated"] == self.engine.made
+                await self.overlap(producer)  # while the step's results are saved
         finally:
             await producer.close()
+
+    async def overlap(self, producer):
+        if isinstance(self.schedule, c.Disaggregated):
+            producer.resume()
+            for _ in range(self.rng.randrange(60)):
+                await asyncio.sleep(0)
+                self.overlapped += self.engine.tick()
 
     def settled(self, *fates):
         records = [*self.records, self.buffer.record]
@@ -154,12 +165,17 @@ class Simulation:
         return self
 
 
-schedules = st.builds(c.Synchronous, oversample=st.sampled_from([0, 0.5])) | st.builds(
-    c.Colocated,
-    oversample=st.sampled_from([0, 0.2, 1, 2.7]),
-    partial_rollouts=st.sampled_from([True, True, False]),
-    max_staleness=st.integers(0, 3),
-    tail_batch=st.none() | st.integers(1, 9),
+oversamples = st.sampled_from([0, 0.2, 1, 2.7])
+schedules = st.one_of(
+    st.builds(c.Synchronous, oversample=st.sampled_from([0, 0.5])),
+    st.builds(c.Disaggregated, oversample=oversamples, max_staleness=st.integers(0, 3)),
+    st.builds(
+        c.Colocated,
+        oversample=oversamples,
+        partial_rollouts=st.sampled_from([True, True, False]),
+        max_staleness=st.integers(0, 3),
+        tail_batch=st.none() | st.integers(1, 9),
+    ),
 )
 filters = st.none() | st.builds(
     c.DynamicSampling,
@@ -168,7 +184,7 @@ filters = st.none() | st.builds(
 )
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@settings(derandomize=True, database=None, deadline=None, max_examples=400)
 @given(
     schedule=schedules,
     filter=filters,
@@ -197,6 +213,22 @@ def test_no_deadlock_nothing_trained_twice_no_prompt_lost_no_token_too_old(lengt
     for step, (batch, record) in enumerate(zip(run.batches, run.records, strict=True), start=1):
         is_last = bool(run.epochs) and step == len(run.batches)
         assert len(batch) == run.prompts or record.shortfall or is_last
+
+
+def test_disaggregated_engines_replace_filtered_groups_while_the_trainer_trains():
+    run = Simulation(c.Disaggregated(), c.DynamicSampling(), steps=1, length_of=lambda _: 1)
+    drawn = []
+    overlap = run.overlap
+
+    async def watch(producer):
+        drawn.append(run.sampler.drawn)
+        await overlap(producer)
+        drawn.append(run.sampler.drawn)
+
+    run.overlap = watch
+    run.run().check()
+    assert run.overlapped
+    assert drawn[1] > drawn[0]
 
 
 def one_in_ten_is_slow(request):

@@ -15,7 +15,7 @@ from xdapo.model.layout import lay_out
 from xdapo.train.head import score_in_chunks
 from xdapo.train.loss import LossInputs, policy_loss
 from xdapo.train.optimizer import learning_rate
-from xdapo.train.packing import fill_packs
+from xdapo.train.packing import deal_packs, fill_packs
 from xdapo.train.samples import advantages, plan_updates
 
 seeded = settings(derandomize=True, database=None, deadline=None)
@@ -133,6 +133,23 @@ def test_packs_hold_each_sample_once_within_their_size(seed, pack_tokens):
     assert sorted(id(s) for pack in packs for s in pack.samples) == sorted(map(id, update.samples))
     for pack in packs:
         assert len(lay_out([s.inputs for s in pack.samples]).ids) <= pack.tokens <= pack_tokens
+
+
+@pytest.mark.parametrize("hands", [2, 8, 32])
+def test_the_packs_of_a_pass_take_about_equally_long_on_every_rank(hands):
+    rng = np.random.default_rng(hands)
+    lengths = (1490 * rng.lognormal(0, 0.7, (32, 1)) * rng.lognormal(0, 0.5, (32, 16))).astype(int)
+    groups = [
+        make_group([make_rollout([1] * min(n, 8192), rng.normal()) for n in row], number, [1] * 200)
+        for number, row in enumerate(lengths)
+    ]
+    [update] = plan_updates(groups, 1, c.PolicyLoss(), False)
+    dealt = deal_packs(update.samples, 32768, hands, width=4096)
+    packs = [pack for hand in dealt for pack in hand]
+    assert sorted(id(s) for pack in packs for s in pack.samples) == sorted(map(id, update.samples))
+    assert max(pack.tokens for pack in packs) <= 32768
+    work = np.array([[pack.work for pack in hand] for hand in dealt])
+    assert work.sum() / (hands * work.max(axis=0).sum()) > 0.93
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from xdapo.config import Data
-from xdapo.config.loading import load_config
+from xdapo.config.loading import LoadedConfig, load_config
 from xdapo.data.problems import read_problems
 from xdapo.errors import InputError, SignalError, XdapoError
 from xdapo.report.console import console, show_notices
@@ -22,14 +22,31 @@ from xdapo.report.console import console, show_notices
 log = logging.getLogger(__name__)
 
 
-def _train(arguments: argparse.Namespace) -> None:
+def _load(arguments: argparse.Namespace) -> LoadedConfig:
     config = load_config(arguments.config, arguments.overrides)
     log.info("%s%s", config.experiment.name, f": {config.size}" if config.size else "")
     for override in config.overrides:
         log.info("override: %s", override)
+    return config
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    config = _load(arguments)
     from xdapo.pipeline import train  # torch is slow to import, so a bad config is told first
 
     train(config)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    experiment = _load(arguments).experiment
+    from xdapo.model.source import download
+    from xdapo.plan import make_plan
+
+    if arguments.download:  # first: a machine with a network often lacks the run's devices
+        download(experiment.model)
+    summary = make_plan(experiment).summary()
+    lines = (f"{key}: {value}" for key, value in summary.items())
+    print(json.dumps(summary) if arguments.json else "\n".join(lines))
 
 
 def _init(arguments: argparse.Namespace) -> None:
@@ -72,11 +89,16 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = commands.add_parser("train", help="train a model (also: python -m xdapo.launch)")
-    train.add_argument("config", type=Path, help="a Python module that defines `experiment`")
-    train.add_argument(
-        "overrides", nargs="*", default=[], metavar="key=value", help="as in steps=3"
-    )
     train.set_defaults(command=_train)
+    check = commands.add_parser("check", help="check a config, its data and this machine")
+    check.add_argument("--download", action="store_true", help="fetch the model for offline use")
+    check.add_argument("--json", action="store_true", help="print one JSON object")
+    check.set_defaults(command=_check)
+    for command in (train, check):
+        command.add_argument("config", type=Path, help="a Python module that defines `experiment`")
+        command.add_argument(
+            "overrides", nargs="*", default=[], metavar="key=value", help="as in steps=3"
+        )
 
     init = commands.add_parser("init", help="write a config to start from")
     init.add_argument("file", type=Path)
@@ -91,7 +113,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def run_command(argv: Sequence[str]) -> int:
     """Returns the exit status."""
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest:  # argparse does not take overrides that follow a flag
+        if "overrides" not in arguments or any(item.startswith("-") for item in rest):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        arguments.overrides = [*arguments.overrides, *rest]
     show_notices()
     try:
         arguments.command(arguments)

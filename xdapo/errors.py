@@ -18,7 +18,11 @@ class RunError(XdapoError):
 
 
 class StallError(RunError):
-    """The device stopped answering, so nothing more can be asked of it."""
+    """The engine stopped answering."""
+
+
+class TrainerLostError(RunError):
+    """A rank failed, so nothing more can be asked of the trainer."""
 
 
 class SignalError(XdapoError):

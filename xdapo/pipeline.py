@@ -4,12 +4,13 @@ import asyncio
 import logging
 import signal
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 from xdapo.buffer.filtering import diagnose
+from xdapo.cluster.connection import connect
 from xdapo.config.loading import LoadedConfig
-from xdapo.errors import RunError, SignalError, StallError, describe
-from xdapo.plan import make_plan
+from xdapo.errors import RunError, SignalError, StallError, TrainerLostError, describe
+from xdapo.plan import Plan, make_plan
 from xdapo.report.folder import RunFolder
 from xdapo.run import Run
 
@@ -22,8 +23,9 @@ def train(config: LoadedConfig) -> None:
     plan = make_plan(config.experiment)
     folder.open()
     log.info("run folder: %s", folder.path)
-    with closing(folder), closing(Run(plan, folder)) as run:
-        asyncio.run(_supervise(run))
+    cluster = connect(plan.device.type == "cuda") if plan.placement.on_ray else nullcontext()
+    with closing(folder), cluster:
+        asyncio.run(_supervise(plan, folder))
 
 
 async def _loop(run: Run) -> None:
@@ -32,37 +34,59 @@ async def _loop(run: Run) -> None:
         started = time.perf_counter()
         run.display.doing("generating")
         groups = await run.producer.next_batch()  # until enough fresh, informative groups exist
-        await run.producer.pause()  # unfinished rollouts keep their tokens, and go on next step
         if not groups:
             break  # the data is used up
-        generated = time.perf_counter()
-        metrics = await run.train(groups)  # off the event loop
-        await run.engine.load(version=run.step + 1)
-        trained = time.perf_counter()
+        async with run.trainer_turn():  # colocated: rollouts are interrupted, and go on next step
+            generated = time.perf_counter()
+            metrics = await run.train(groups)  # off the event loop
+            trained = time.perf_counter()
+            metrics |= await run.load_weights()
+        loaded = time.perf_counter()
         metrics["time/rollout_s"] = generated - started
         metrics["time/train_s"] = trained - generated
-        metrics["time/step_s"] = trained - started
+        metrics["time/load_s"] = loaded - trained
+        metrics["time/step_s"] = loaded - started
         await run.finish_step(metrics)  # evaluation and export when due
-    _require_learning(run)
+    await run.producer.pause()
+    await _require_learning(run)
     await run.save_step_samples(run.buffer.record, run.step + 1)  # those after the last batch
     log.info("done: the model is in %s", await run.finish())
 
 
-def _require_learning(run: Run) -> None:
+async def _require_learning(run: Run) -> None:
     if run.step == 0:
         cause = diagnose(run.buffer.record.outcomes, run.experiment.sampler.prompts)
         raise RunError(f"the data ended before the first update, with {cause}")
-    if not run.worker.has_learnt:
+    if not await run.devices.trainer.has_learnt():
         raise RunError(
             "the run made no update: in every group the responses had equal rewards or were masked "
             "out. The saved samples show them"
         )
 
 
-async def _supervise(run: Run) -> None:
+async def _supervise(plan: Plan, folder: RunFolder) -> None:
     """Runs the loop. However it ends, nothing is left running and what was learnt is saved."""
+    with closing(Run(plan, folder)) as run:
+        loop = asyncio.create_task(_loop(run))
+        failure = asyncio.create_task(run.devices.failure())
+        failure.add_done_callback(lambda _: loop.cancel())
+        _cancel_on_signals(loop)
+        await asyncio.wait([loop])
+        if not loop.cancelled():
+            error = loop.exception()
+        else:
+            error = failure.result() if failure.done() else SignalError("stopped by a signal")
+        await run.stop_producing()
+        if error:
+            try:
+                await run.rescue(can_export=not isinstance(error, StallError | TrainerLostError))
+            except Exception as second:  # the first cause is the one to report
+                log.warning("could not save the run: %s", describe(second))
+            raise error
+
+
+def _cancel_on_signals(loop: asyncio.Task[None]) -> None:
     events = asyncio.get_running_loop()
-    loop = asyncio.create_task(_loop(run))
 
     def stop() -> None:
         loop.cancel()
@@ -76,12 +100,3 @@ async def _supervise(run: Run) -> None:
         repeats[signal.SIGHUP] = signal.SIG_IGN  # a closing terminal sends it twice
     for number in repeats:
         events.add_signal_handler(number, stop)
-    await asyncio.wait([loop])
-    await run.stop_producing()
-    error = SignalError("stopped by a signal") if loop.cancelled() else loop.exception()
-    if error:
-        try:
-            await run.rescue(can_export=not isinstance(error, StallError))
-        except Exception as second:  # the first cause is the one to report
-            log.warning("could not save the run: %s", describe(second))
-        raise error

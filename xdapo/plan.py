@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
+from xdapo.cluster.hardware import check_model_fits, choose_hardware
+from xdapo.cluster.placement import Placement
 from xdapo.config import Experiment
 from xdapo.data.problems import DEMO, hold_out, read_problems, without
 from xdapo.data.prompts import Prompter
 from xdapo.engine.protocol import Sampling
 from xdapo.errors import InputError
 from xdapo.judge.judgers import Judger, build_judger
-from xdapo.model.source import ModelSource, choose_device, find_model
+from xdapo.model.source import ModelSource, find_model
 from xdapo.rollout import Finish, Problem, Rollout
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,7 @@ class Plan:
     model: ModelSource
     device: torch.device
     dtype: torch.dtype
+    placement: Placement
     sampling: Sampling
     judger: Judger
     train: list[Problem]
@@ -32,6 +35,19 @@ class Plan:
     def max_length(self) -> int:
         longest = max(len(problem.prompt) for problem in self.train + self.held_out)
         return longest + self.sampling.max_tokens
+
+    def summary(self) -> dict[str, str | int]:
+        return {
+            "model": self.model.path,
+            "device": self.device.type,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "engine": self.experiment.engine.kind,
+            "nodes": self.placement.nodes,
+            "ranks": self.placement.trainers,
+            "engines": len(self.placement.engines),
+            "train_problems": len(self.train),
+            "eval_problems": len(self.held_out),
+        }
 
     def response_text(self, rollout: Rollout) -> str:
         """Without the stop token, but with other special tokens: `</think>` may be one."""
@@ -43,7 +59,7 @@ def make_plan(experiment: Experiment) -> Plan:
     data = experiment.data
     if data.train is None:
         raise InputError("no training data: set DATA_PATH or data.train")
-    device, dtype = choose_device(experiment.resources, experiment.model)
+    device, dtype, placement = choose_hardware(experiment)
     train = read_problems(data.train, data)
     eval_source = data.eval or (DEMO if data.train == DEMO else None)
     held_out = []
@@ -53,6 +69,7 @@ def make_plan(experiment: Experiment) -> Plan:
         log.warning("the evaluator is off, so %s is not used", data.eval)
 
     model = find_model(experiment.model)
+    check_model_fits(experiment, model.config)
     sampling = _sampling(experiment, model)
     prompter, judger = Prompter(data, model.tokenizer), build_judger(experiment.judger)
     train = _judgeable(prompter.tokenize(train, data.train), judger, data.train)
@@ -66,11 +83,15 @@ def make_plan(experiment: Experiment) -> Plan:
     if eval_source and len(apart) < len(train):
         log.warning("dropped %d training problems that are also evaluated", len(train) - len(apart))
 
-    plan = Plan(experiment, model, device, dtype, sampling, judger, apart, held_out)
+    plan = Plan(experiment, model, device, dtype, placement, sampling, judger, apart, held_out)
     highest = max(int(problem.prompt.max()) for problem in apart + held_out)
     if highest >= model.vocabulary:
         raise InputError(f"the tokenizer gives id {highest}, which {model.path} does not have")
     log.info("model: %s, on %s in %s", model.path, device, str(dtype).removeprefix("torch."))
+    if placement.on_ray:
+        log.info("on Ray, %s", placement)
+    if not experiment.logprobs_are_comparable:
+        log.warning("vLLM's log-probs include the sampler's cuts, so the mismatch is unmeasured")
     log.info(
         "stop tokens: %s", ", ".join(repr(model.decode([i])) for i in sorted(sampling.stop_ids))
     )

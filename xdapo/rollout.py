@@ -66,6 +66,9 @@ class Generation:
     error: str | None = None  # the fault that interrupted it, if one did
 
 
+NOTHING = Generation(np.empty(0, np.int32), np.empty(0, np.float32), version=0, finish=None)
+
+
 @dataclass(eq=False)
 class Rollout:
     """One response, from its first token to its verdict."""

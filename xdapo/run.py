@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
 from xdapo.agent.loop import SingleTurn
 from xdapo.agent.producer import Producer
 from xdapo.buffer.replay import ReplayBuffer, StepRecord
+from xdapo.cluster.devices import Devices
+from xdapo.cluster.local import LocalDevices
 from xdapo.data.sampler import ProblemSampler
-from xdapo.engine.embedded import EmbeddedEngine, choose_decoder
 from xdapo.judge.scorer import Scorer
 from xdapo.plan import Plan
 from xdapo.report.console import Display
@@ -19,9 +21,7 @@ from xdapo.report.evaluator import Evaluator
 from xdapo.report.folder import RunFolder, sample_file, sample_row
 from xdapo.report.metrics import Metrics, buffer_metrics, response_metrics
 from xdapo.rollout import Group, Rollout
-from xdapo.threads import WorkThread
 from xdapo.train.optimizer import learning_rate
-from xdapo.train.worker import TrainWorker
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +31,13 @@ class Run:
         self.experiment = experiment = plan.experiment
         self._plan = plan
         self._folder = folder
-        self._thread = WorkThread("xdapo-compute")  # the engine and the trainer take turns on it
         self._row: Metrics = {}  # of metrics.jsonl, until its evaluation is known
         self._evaluated: int | None = None  # the step of the last evaluation
+        self._has_started = False
         self.display = Display()
 
-        model = plan.model.load_weights(plan.device)
-        self.worker = TrainWorker(model, experiment, plan.dtype)
-        decoder = choose_decoder(model, experiment.engine, plan.max_length)
-        self.engine = EmbeddedEngine(
-            decoder, plan.model.decode, self._thread, experiment.engine.stall_s
-        )
+        self.devices = _devices(plan, folder)
+        engine = self.devices.engine
         sampler = ProblemSampler(plan.train, experiment.sampler, experiment.seed, experiment.epochs)
         self.buffer = ReplayBuffer(
             sampler, experiment.sampler.prompts, experiment.schedule, experiment.filter
@@ -50,9 +46,9 @@ class Run:
         scorer = partial(Scorer, plan.judger, experiment.judger, plan.response_text)
         max_tokens = plan.sampling.max_tokens
         self.producer = Producer(
-            self.buffer, self.engine, agent, scorer(experiment.overlong, max_tokens)
+            self.buffer, engine, agent, scorer(experiment.overlong, max_tokens)
         )
-        self._evaluator = Evaluator(plan.held_out, self.engine, agent, scorer(None, max_tokens))
+        self._evaluator = Evaluator(plan.held_out, engine, agent, scorer(None, max_tokens))
 
     @property
     def step(self) -> int:
@@ -65,14 +61,35 @@ class Run:
 
     async def start(self) -> None:
         self.display.start(self.total_steps)
+        self.display.doing("starting")
+        await self.devices.start()
+        self._has_started = True
         if self.experiment.evaluator and self.experiment.evaluator.at_start:
             self._row = {"step": 0, **await self._evaluate()}
             self._flush()
 
+    @asynccontextmanager
+    async def trainer_turn(self) -> AsyncIterator[None]:
+        if self._plan.placement.is_colocated:
+            await self.producer.pause()
+        else:
+            self.producer.resume()
+        async with self.devices.trainer_turn():
+            yield
+
     async def train(self, groups: list[Group]) -> Metrics:
         self.display.doing("training")
         lr = learning_rate(self.experiment.trainer, self.step, self.total_steps)
-        return await self._thread.run(self.worker.step, groups, lr)
+        busy_s = self.producer.busy_s
+        metrics = await self.devices.trainer.step(groups, lr)
+        if not self.experiment.logprobs_are_comparable:
+            metrics |= {key: None for key in metrics if key.startswith("mismatch/")}
+        return {**metrics, "train/lr": lr, "time/overlap_s": self.producer.busy_s - busy_s}
+
+    async def load_weights(self) -> Metrics:
+        """Every running rollout first hands over its tokens, which so keep their version."""
+        await self.producer.pause()
+        return await self.devices.load(self.step + 1)
 
     async def finish_step(self, metrics: Metrics) -> None:
         """Records the step, and evaluates and exports when due."""
@@ -86,6 +103,8 @@ class Run:
             **metrics,
             **tokens,
         }
+        if not self._plan.placement.is_colocated and self.step != self.experiment.steps:
+            self.producer.resume()
         self.display.step(self.step, self.total_steps, self._row)
         await self.save_step_samples(record, self.step)
         evaluator = self.experiment.evaluator
@@ -105,10 +124,10 @@ class Run:
 
     async def rescue(self, can_export: bool) -> None:
         """Saves what a run that ends early has to show."""
-        self.worker.abandoned = True
+        self.devices.trainer.abandon()
         self._flush()
         await self.save_step_samples(self.buffer.record, self.step + 1)
-        if can_export and await self._thread.run(lambda: self.worker.has_learnt):
+        if can_export and self._has_started and await self.devices.trainer.has_learnt():
             path = await self._export("stopped")
             log.info("the weights so far are in %s; MODEL_PATH can start from them", path)
 
@@ -139,23 +158,28 @@ class Run:
         await asyncio.to_thread(self._folder.write_samples, name, rows)
 
     async def _export(self, name: str) -> Path:
-        """On the compute thread, so never in the middle of an update."""
-
-        def save(folder: Path) -> None:
-            self.worker.export(folder)
-            self._plan.model.tokenizer.save_pretrained(folder)
-
         self.display.doing("saving")
-        return await self._thread.run(self._folder.export, name, save)
+        with self._folder.exporting(name) as (scratch, target):
+            await self.devices.trainer.export(scratch)
+            self._plan.model.tokenizer.save_pretrained(scratch)
+        return target
 
     async def stop_producing(self) -> None:
         await self.producer.close()
-        await self.engine.close()
+        await self.devices.stop_engines()
         await self._plan.judger.close()
 
     def close(self) -> None:
         self.display.stop()
-        self._thread.close()
+        self.devices.close()
+
+
+def _devices(plan: Plan, folder: RunFolder) -> Devices:
+    if not plan.placement.on_ray:
+        return LocalDevices(plan)
+    from xdapo.cluster.on_ray import RayDevices  # one device never imports Ray
+
+    return RayDevices(plan, folder.path / "logs")
 
 
 def _is_due(step: int, every: int | None) -> bool:

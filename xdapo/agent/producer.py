@@ -1,12 +1,13 @@
 """The producer: keeps an agent loop running for every rollout that the buffer admits.
 
-- A rollout's task waits at the gate (shut between `pause` and the next `next_batch`), then for the
-  engine (which `pause` interrupts), then for the judger (which has a deadline).
+- A rollout's task waits at the gate (shut between `pause` and `resume`), then for the engine (which
+  `pause` interrupts), then for the judger (which has a deadline).
 - `next_batch` waits for a group to be judged or for a task to fail, and asks the buffer again.
 - `pause` waits for the interrupted requests to hand their tokens to their rollouts.
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 from xdapo.agent.loop import AgentLoop
@@ -29,22 +30,41 @@ class Producer:
         self._gate = asyncio.Event()
         self._changed = asyncio.Event()
         self._in_engine = 0
+        self._is_unattended = False  # whether it admits groups with no `next_batch` waiting
+        self._busy_s = 0.0
+        self._busy_since = 0.0
         self._failure: BaseException | None = None
+
+    @property
+    def busy_s(self) -> float:
+        """For how long, in all, the engine has had a request."""
+        return self._busy_s + (time.perf_counter() - self._busy_since if self._in_engine else 0)
 
     async def next_batch(self) -> list[Group]:
         """Generates until the step has its groups. Empty once the data is used up."""
+        self._is_unattended = False
         self._gate.set()
         while True:
             self._changed.clear()
             self._raise_failure()
             if (batch := self._buffer.take_batch()) is not None:
                 return batch
-            for group in self._buffer.admit():
-                self._tasks[group] = {self._start(group, rollout) for rollout in group.rollouts}
+            self._admit()
             await self._changed.wait()
 
+    def resume(self) -> None:
+        """Goes on producing while the caller trains or saves, until `pause` or `next_batch`."""
+        self._is_unattended = True
+        self._gate.set()
+        self._admit()
+
+    def _admit(self) -> None:
+        for group in self._buffer.admit():
+            self._tasks[group] = {self._start(group, rollout) for rollout in group.rollouts}
+
     async def pause(self) -> None:
-        """Frees the device. Rollouts keep their tokens and go on in the next `next_batch`."""
+        """Frees the device. Rollouts keep their tokens, and go on later."""
+        self._is_unattended = False
         self._gate.clear()
         while self._in_engine:
             await self._engine.interrupt()
@@ -71,10 +91,14 @@ class Producer:
         """The engine as agent loops see it."""
         while not self._gate.is_set():
             await self._gate.wait()
+        if not self._in_engine:
+            self._busy_since = time.perf_counter()
         self._in_engine += 1
         try:
             generation = await self._engine.generate(request)
         finally:
+            if self._in_engine == 1:
+                self._busy_s = self.busy_s
             self._in_engine -= 1
         self._buffer.ledger.generated += len(generation.ids)
         return generation
@@ -89,6 +113,8 @@ class Producer:
             if group in self._tasks and all(r.verdict or r.error for r in group.rollouts):
                 del self._tasks[group]
                 self._buffer.add_judged(group)
+                if self._is_unattended:
+                    self._admit()
                 self._changed.set()
         except Exception as error:
             self._failure = self._failure or error

@@ -11,7 +11,7 @@ from typing import Protocol
 from xdapo.buffer.acceptance import AcceptanceRate, DrySpell
 from xdapo.buffer.filtering import classify, diagnose
 from xdapo.buffer.ledger import Ledger, Settled
-from xdapo.config import Colocated, DynamicSampling, Synchronous
+from xdapo.config import Colocated, Disaggregated, DynamicSampling, Synchronous
 from xdapo.errors import RunError
 from xdapo.rollout import Fate, Group, Outcome
 
@@ -40,11 +40,15 @@ class ReplayBuffer:
         self,
         source: GroupSource,
         prompts: int,
-        schedule: Colocated | Synchronous,
+        schedule: Colocated | Synchronous | Disaggregated,
         filter: DynamicSampling | None,
     ) -> None:
         if isinstance(schedule, Synchronous):
             schedule = Colocated(oversample=schedule.oversample, max_staleness=0)
+        elif isinstance(schedule, Disaggregated):  # the same rules, with no pause for training
+            schedule = Colocated(
+                oversample=schedule.oversample, max_staleness=schedule.max_staleness
+            )
         self.version = 0
         self.ledger = Ledger()
         self.record = StepRecord()

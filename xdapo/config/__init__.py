@@ -2,9 +2,11 @@
 
 from xdapo.config.experiment import Experiment
 from xdapo.config.sections import (
+    VLLM,
     Checkpoint,
     Colocated,
     Data,
+    Disaggregated,
     DynamicSampling,
     Embedded,
     Evaluator,
@@ -21,9 +23,11 @@ from xdapo.config.sections import (
 from xdapo.config.sizes import by_size
 
 __all__ = [
+    "VLLM",
     "Checkpoint",
     "Colocated",
     "Data",
+    "Disaggregated",
     "DynamicSampling",
     "Embedded",
     "Evaluator",

@@ -6,6 +6,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from xdapo.config import sections as s
 
+Schedule = s.Colocated | s.Synchronous | s.Disaggregated
+
 
 class Experiment(s.Section):
     name: Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
@@ -16,9 +18,9 @@ class Experiment(s.Section):
     model: s.Model = s.Model()
     data: s.Data = s.Data()
     resources: s.Resources = s.Resources()
-    engine: s.Embedded = s.Embedded()
+    engine: Annotated[s.Embedded | s.VLLM, Field(discriminator="kind")] = s.Embedded()
     sampler: s.Sampler = s.Sampler()
-    schedule: Annotated[s.Colocated | s.Synchronous, Field(discriminator="kind")] = s.Colocated()
+    schedule: Annotated[Schedule, Field(discriminator="kind")] = s.Colocated()
     filter: s.DynamicSampling | None = s.DynamicSampling()
     judger: Annotated[s.MathJudger | s.FunctionJudger, Field(discriminator="kind")] = s.MathJudger()
     overlong: s.Overlong | None = None
@@ -34,6 +36,18 @@ class Experiment(s.Section):
     def _plain_function(cls, value: Any) -> Any:
         is_function = callable(value) and not isinstance(value, type)
         return s.FunctionJudger(function=value) if is_function else value
+
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _embedded_by_default(cls, value: Any) -> Any:
+        return {"kind": "embedded", **value} if isinstance(value, dict) else value
+
+    @property
+    def logprobs_are_comparable(self) -> bool:
+        """vLLM reports log-probs before both the temperature and the cuts, or after both."""
+        sampler = self.sampler
+        cuts = sampler.top_p < 1 or sampler.top_k is not None or sampler.min_tokens > 0
+        return not (isinstance(self.engine, s.VLLM) and cuts and sampler.temperature != 1)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -59,5 +73,10 @@ class Experiment(s.Section):
         if isinstance(self.judger, s.MathJudger) and metric not in ("correct", "reward"):
             raise ValueError(
                 f"filter.metric is {metric!r}, but the math judger has only correct and reward"
+            )
+        if self.loss.tis_cap is not None and not self.logprobs_are_comparable:
+            raise ValueError(
+                "with a temperature and also top_p, top_k or min_tokens, vLLM cannot report the "
+                "log-probs that importance sampling needs: drop one, or set loss.tis_cap=none"
             )
         return self

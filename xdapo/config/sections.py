@@ -69,24 +69,49 @@ class Data(Section):
 
 class Resources(Section):
     nodes: PositiveInt = 1
-    workers_per_node: PositiveInt = 1
+    workers_per_node: PositiveInt | Literal["all"] = 1  # "all": every visible GPU, or one CPU
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    wait_s: NonNegativeFloat = 120.0  # for a cluster's devices to join and be free
+    collective_timeout_s: PositiveFloat = 1800.0
+    bucket_mb: PositiveFloat = 256.0  # of weights on their way to the engines
+
+
+class EngineSection(Section):
+    max_requests: PositiveInt = 256
+    stall_s: PositiveFloat = 900.0  # the longest that one forward pass may take
+
+
+class Embedded(EngineSection):
+    kind: Literal["embedded"] = "embedded"
+    memory_fraction: Share = 0.5  # of the device's free memory, for the KV cache
+
+
+_OWN_VLLM_ARGS = {
+    *("model", "trust_remote_code", "hf_overrides", "dtype", "quantization", "max_model_len"),
+    *("max_num_seqs", "gpu_memory_utilization", "enable_sleep_mode", "logprobs_mode"),
+    *("generation_config", "skip_tokenizer_init", "worker_extension_cls"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    *("enable_expert_parallel", "distributed_executor_backend"),
+}
+
+
+class VLLM(EngineSection):
+    kind: Literal["vllm"] = "vllm"
+    memory_fraction: Share = 0.6  # of the GPU's whole memory, for weights and the KV cache
+    tensor_parallel: PositiveInt = 1
+    expert_parallel: PositiveInt = 1
+    args: dict[str, Any] = {}  # more of vLLM's engine arguments
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.nodes * self.workers_per_node > 1:
+        if taken := sorted(self.args.keys() & _OWN_VLLM_ARGS):
+            raise ValueError(f"args cannot set {taken[0]}: it follows from the config's own fields")
+        if self.expert_parallel not in (1, self.tensor_parallel):
             raise ValueError(
-                f"nodes={self.nodes} and workers_per_node={self.workers_per_node} ask for "
-                "several devices, but this release trains on one"
+                "vLLM spreads experts over an engine's devices: expert_parallel must be 1 or "
+                f"equal to tensor_parallel ({self.tensor_parallel})"
             )
         return self
-
-
-class Embedded(Section):
-    kind: Literal["embedded"] = "embedded"
-    max_requests: PositiveInt = 256
-    memory_fraction: Share = 0.5  # of the device's free memory, for the KV cache
-    stall_s: PositiveFloat = 900.0  # the longest that one forward pass may take
 
 
 class Sampler(Section):
@@ -124,6 +149,13 @@ class Colocated(Section):
 class Synchronous(Section):
     kind: Literal["synchronous"] = "synchronous"
     oversample: NonNegativeFloat = 0.0
+
+
+class Disaggregated(Section):
+    kind: Literal["disaggregated"] = "disaggregated"
+    oversample: NonNegativeFloat = 1.0
+    max_staleness: NonNegativeInt = 1
+    trainers: PositiveInt | None = None  # devices that train; None: about a third
 
 
 class DynamicSampling(Section):
@@ -188,6 +220,9 @@ class Trainer(Section):
     passes: PositiveInt = 1
     pack_tokens: PositiveInt = 32768
     activation_checkpointing: bool = True
+    sequence_parallel: PositiveInt = 1
+    offload: bool = False
+    compile: bool = False
 
 
 class Evaluator(Section):

@@ -1,38 +1,17 @@
 """Continuous batching: each step admits what fits and gives every running request one token."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from xdapo.engine.decoders import Decoder
-from xdapo.engine.protocol import Request, Sampling
+from xdapo.engine.job import Decode, Job
+from xdapo.engine.protocol import Sampling
 from xdapo.engine.sampling import sample, uniform
-from xdapo.rollout import Finish, Generation
-
-Decode = Callable[[list[int]], str]
 
 _SAMPLE_ROWS = 256  # bounds the [rows, vocabulary] tensors that sampling makes
-
-
-@dataclass(eq=False)
-class Job:
-    request: Request
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    finish: Finish | None = None
-    row: int = -1  # in the decoder
-
-    @property
-    def position(self) -> int:
-        return len(self.request.response) + len(self.ids)
-
-    def generation(self, version: int, error: str | None = None) -> Generation:
-        ids, logprobs = np.array(self.ids, np.int32), np.array(self.logprobs, np.float32)
-        return Generation(ids, logprobs, version, self.finish, error)
 
 
 class Batcher:
@@ -107,18 +86,4 @@ class Batcher:
                 for job, token, logprob in zip(
                     jobs, tokens.tolist(), logprobs.tolist(), strict=True
                 ):
-                    job.ids.append(token)
-                    job.logprobs.append(logprob)
-                    if may_stop and (token in sampling.stop_ids or self._ends_stop_string(job)):
-                        job.finish = Finish.STOP
-                    elif job.position >= sampling.max_tokens:
-                        job.finish = Finish.LENGTH
-
-    def _ends_stop_string(self, job: Job) -> bool:
-        stops = job.request.sampling.stop_strings
-        if not stops:
-            return False
-        reach = 1 + max(len(stop.encode()) for stop in stops)  # a token holds at least one byte
-        tail = (job.request.response[-reach:].tolist() + job.ids[-reach:])[-reach:]
-        before, now = self._decode(tail[:-1]), self._decode(tail)
-        return any(now.count(stop) > before.count(stop) for stop in stops)
+                    job.append(token, logprob, self._decode)

@@ -33,9 +33,4 @@ class Generator(Protocol):
 
 class Engine(Generator, Protocol):
     async def interrupt(self) -> None:
-        """Makes every request return what it has, and frees the device's memory."""
-
-    async def load(self, version: int) -> None:
-        """Generates from the trainer's present weights from now on, with no cache kept."""
-
-    async def close(self) -> None: ...
+        """Makes every request return what it has, and drops what was cached for it."""

@@ -1,41 +1,32 @@
-"""The embedded engine: the batcher, run on the trainer's own weights, behind an async face.
+"""An engine's async face: it steps a batcher, the embedded one or vLLM's, on the compute thread.
 
-The serving task waits for a request, and then for each step of the batcher on the compute thread.
+The serving task waits for a request, and then for each step of the batcher.
 `generate` waits for its job to finish, for `interrupt`, or for a fault or stall of a step.
 """
 
 import asyncio
-from typing import Any
+from typing import Protocol
 
 import torch
-from torch import Tensor
 
-from xdapo.config import Embedded
-from xdapo.engine.batcher import Batcher, Decode, Job
-from xdapo.engine.decoders import BatchedDecoder, Decoder, PlainDecoder
+from xdapo.engine.job import Job
 from xdapo.engine.protocol import Request
 from xdapo.errors import StallError, XdapoError, describe
-from xdapo.model.probe import fast_path_applies
-from xdapo.rollout import Generation, Ids
+from xdapo.rollout import Generation
 from xdapo.threads import WorkThread
 
 
-def choose_decoder(model: Any, config: Embedded, max_length: int) -> Decoder:
-    def last_logits(sequences: list[Ids]) -> Tensor:
-        decoder = BatchedDecoder(model, len(sequences), max(map(len, sequences)), 1.0)
-        decoder.add([sequence[:-1] for sequence in sequences])
-        return decoder.advance(list(range(len(sequences))), [int(s[-1]) for s in sequences])
+class Stepper(Protocol):
+    def step(self, arrivals: list[Job]) -> list[Job]:
+        """Extends the running jobs, and returns those that it finished."""
 
-    if fast_path_applies(model, "engine", last_logits):
-        return BatchedDecoder(model, config.max_requests, max_length, config.memory_fraction)
-    return PlainDecoder(model, config.max_requests)
+    def clear(self) -> None:
+        """Forgets every job and all that was cached for it."""
 
 
-class EmbeddedEngine:
-    def __init__(
-        self, decoder: Decoder, decode: Decode, thread: WorkThread, stall_s: float
-    ) -> None:
-        self._batcher = Batcher(decoder, decode)
+class ServingEngine:
+    def __init__(self, batcher: Stepper, thread: WorkThread, stall_s: float) -> None:
+        self._batcher = batcher
         self._thread = thread
         self._stall_s = stall_s
         self._version = 0
@@ -61,8 +52,8 @@ class EmbeddedEngine:
             self._interrupted = False
         self._return_all()
 
-    async def load(self, version: int) -> None:
-        await self.interrupt()  # the weights are the trainer's own, so only the cache is stale
+    async def begin_version(self, version: int) -> None:
+        await self.interrupt()
         self._version = version
 
     async def close(self) -> None:

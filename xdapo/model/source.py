@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from xdapo.config import Model, Resources
+from xdapo.config import Model
 from xdapo.config.messages import unknown
 from xdapo.errors import InputError
 from xdapo.rollout import Ids
@@ -34,6 +35,10 @@ class ModelSource:
     def vocabulary(self) -> int:
         return int(self.config.get_text_config().vocab_size)
 
+    @property
+    def width(self) -> int:
+        return int(self.config.get_text_config().hidden_size)
+
     @cached_property
     def _known_ids(self) -> int:
         return len(self.tokenizer)
@@ -43,13 +48,13 @@ class ModelSource:
         known = [token for token in map(int, ids) if token < self._known_ids]
         return str(self.tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
-    def load_weights(self, device: torch.device) -> Any:
-        """In fp32, whatever the checkpoint holds, and with dropout off."""
+    def load_weights(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+        """In `dtype`, whatever the checkpoint holds, and with dropout off."""
         try:
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.path,
                 config=self.config,
-                dtype=torch.float32,
+                dtype=dtype,
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
             )
@@ -58,6 +63,13 @@ class ModelSource:
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{self.path} lacks {len(missing)} weights, such as {missing[0]}")
         return model.to(device).eval()
+
+    def skeleton(self) -> Any:
+        """The fp32 model on the meta device, where it takes no memory."""
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                self.config, dtype=torch.float32, trust_remote_code=self.trust_remote_code
+            ).eval()
 
 
 def find_model(config: Model) -> ModelSource:
@@ -81,6 +93,25 @@ def find_model(config: Model) -> ModelSource:
     if not tokenizer.encode("1 + 1", add_special_tokens=False):
         raise InputError(f"the model at {path} has no tokenizer files")
     return ModelSource(path, stored, tokenizer, _stop_ids(path, stored, tokenizer), trust)
+
+
+def download(config: Model) -> None:
+    """Puts a hub model's files in the cache: one format of its weights, and no subfolder."""
+    if config.path is None or Path(path := _locate(config.path)).is_dir():
+        return
+    small = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
+    small += ["*.py"] * config.trust_remote_code
+    for weights in ("*.safetensors", "pytorch_model*.bin"):
+        try:
+            folder = snapshot_download(
+                path, allow_patterns=[*small, weights], ignore_patterns="*/*"
+            )
+        except Exception as error:
+            raise _unreadable("files", path, error) from None
+        if any(Path(folder).glob(weights)):
+            log.info("downloaded %s to %s", path, folder)
+            return
+    raise InputError(f"the model {path} holds no weights")
 
 
 def _merge_overrides(stored: Any, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -127,16 +158,3 @@ def _stop_ids(path: str, config: Any, tokenizer: Any) -> frozenset[int]:
         if (value := getattr(holder, "eos_token_id", None)) is not None:
             ids.update([value] if isinstance(value, int) else value)
     return frozenset(ids)
-
-
-def choose_device(resources: Resources, model: Model) -> tuple[torch.device, torch.dtype]:
-    """Where the run computes, and in what."""
-    has_gpu = torch.cuda.is_available()
-    if resources.device == "cuda" and not has_gpu:
-        raise InputError("resources.device is cuda, but torch sees no GPU")
-    on_gpu = has_gpu and resources.device != "cpu"
-    if on_gpu and (count := torch.cuda.device_count()) > 1:
-        log.warning("%d GPUs are visible; this release trains on the first alone", count)
-    has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-    in_bf16 = model.dtype == "bfloat16" or (model.dtype == "auto" and has_bf16)
-    return torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if in_bf16 else torch.float32

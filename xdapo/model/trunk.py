@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 _NAME = "xdapo"
 # What models ask of attention that ours does not do.
@@ -45,6 +46,10 @@ def run_plain(model: Any, ids: Tensor, keep: int, **arguments: Any) -> Any:
     """The model's own forward pass on one sequence, with logits for its last `keep` tokens."""
     _select(model, None)
     return model(input_ids=ids[None], logits_to_keep=keep, **arguments)
+
+
+def decoder_layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def _select(model: Any, name: str | None) -> None:

@@ -5,7 +5,8 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -92,15 +93,15 @@ class RunFolder:
     def write_samples(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
         self._write(name, map(json.dumps, rows))
 
-    def export(self, name: str, save: Callable[[Path], None]) -> Path:
-        """A folder under hf/ appears whole or not at all."""
+    @contextmanager
+    def exporting(self, name: str) -> Iterator[tuple[Path, Path]]:
+        """A folder to write into, and where under hf/ it then appears, whole or not at all."""
         target = self.path / "hf" / name
-        partial = self.path / f".{name}.partial"
+        partial = self.path.absolute() / f".{name}.partial"  # a rank has its own directory
         shutil.rmtree(partial, ignore_errors=True)
-        save(partial)
+        yield partial, target
         target.parent.mkdir(exist_ok=True)
         partial.rename(target)
-        return target
 
     def _write(self, name: str, lines: Iterable[str]) -> None:
         partial = self.path / f".{Path(name).name}.partial"

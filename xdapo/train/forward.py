@@ -14,16 +14,21 @@ from xdapo.model.trunk import run_plain
 from xdapo.rollout import Ids
 from xdapo.train.head import score_in_chunks, score_logits
 from xdapo.train.packing import Pack
+from xdapo.train.ulysses import RowSlice
 
 
 class Policy(nn.Module):
     """The trunk and the head in one forward call, so that it can be the root of a sharded model."""
 
-    def __init__(self, model: Any, config: PolicyLoss) -> None:
+    def __init__(self, model: Any, config: PolicyLoss, team: Any = None) -> None:
         super().__init__()
         self.model = model
+        self.packs_sequences = False  # until the probe allows it
         self._config = config
-        self.packs_sequences = fast_path_applies(model, "trainer", self._last_logits)
+        self._team = team
+
+    def probe(self) -> bool:
+        return fast_path_applies(self.model, "trainer", self._last_logits)
 
     def _last_logits(self, sequences: list[Ids]) -> Tensor:
         layout = lay_out(sequences)
@@ -35,7 +40,7 @@ class Policy(nn.Module):
         return self._packed(pack) if self.packs_sequences else self._plain(pack)
 
     def _tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
-        return torch.as_tensor(values, dtype=dtype, device=self.model.device)
+        return torch.tensor(values, dtype=dtype, device=self.model.device)
 
     def _packed(self, pack: Pack) -> tuple[Tensor, Tensor]:
         layout = lay_out([sample.inputs for sample in pack.samples])
@@ -49,16 +54,25 @@ class Policy(nn.Module):
         distinct, copies = np.unique(np.stack(predictions), axis=1, return_inverse=True)
         places, targets = self._tensor(distinct[0]), self._tensor(distinct[1])
         temperatures = self._tensor(distinct[2], torch.float32)
-
-        hidden = run_packed(self.model, layout).index_select(0, places)
-        head = self.model.get_output_embeddings()
-        if self._config.mode == "eager":
-            logprobs, entropy = score_logits(head(hidden), targets, temperatures)
+        if self._team is None:
+            hidden = run_packed(self.model, layout).index_select(0, places)
+            logprobs, entropy = self._score(hidden, targets, temperatures)
         else:
-            chunk_tokens = self._config.chunk_tokens
-            logprobs, entropy = score_in_chunks(hidden, head, targets, temperatures, chunk_tokens)
+            row = RowSlice(layout, self._team, self.model.device)
+            own = (row.start <= places) & (places < row.stop)
+            hidden = row.hidden_states(self.model).index_select(0, places[own] - row.start)
+            scores = self._score(hidden, targets[own], temperatures[own])
+            logprobs, entropy = (row.join(values, own) for values in scores)
         index = self._tensor(copies.reshape(-1))
         return logprobs[index], entropy[index]
+
+    def _score(
+        self, hidden: Tensor, targets: Tensor, temperatures: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        head = self.model.get_output_embeddings()
+        if self._config.mode == "eager":
+            return score_logits(head(hidden), targets, temperatures)
+        return score_in_chunks(hidden, head, targets, temperatures, self._config.chunk_tokens)
 
     def _plain(self, pack: Pack) -> tuple[Tensor, Tensor]:
         scores = []

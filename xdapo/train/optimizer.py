@@ -7,8 +7,10 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from xdapo.config import Trainer
+from xdapo.train.ranks import Ranks
 
 
 def learning_rate(config: Trainer, step: int, total_steps: int) -> float:
@@ -24,11 +26,13 @@ def learning_rate(config: Trainer, step: int, total_steps: int) -> float:
 class MasterOptimizer:
     """Takes an fp32 model and leaves it in `dtype`. Masters in bf16 would round updates away."""
 
-    def __init__(self, model: nn.Module, config: Trainer, dtype: torch.dtype) -> None:
+    def __init__(self, model: nn.Module, config: Trainer, dtype: torch.dtype, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._max_norm = config.max_grad_norm
         self._copies: list[tuple[Tensor, Tensor]] = []  # (the model's parameter, its master)
         self.masters: list[Tensor] = list(model.parameters())
-        if dtype != torch.float32:  # parameters only: rotary frequencies must stay fp32
+        # FSDP makes its own working copies. Parameters only: rotary frequencies must stay fp32.
+        if dtype != torch.float32 and not isinstance(self.masters[0], DTensor):
             self._copies = [(parameter, parameter.detach()) for parameter in self.masters]
             self.masters = [master for _, master in self._copies]
             for parameter, master in self._copies:
@@ -41,19 +45,25 @@ class MasterOptimizer:
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
-        for master in self.masters:
-            if master.grad is None:  # a zero gradient still moves weights, by momentum and decay
-                master.grad = torch.zeros_like(master)
-        norm = nn.utils.get_total_norm([m.grad for m in self.masters if m.grad is not None])
-        if norm.isfinite():
+        gradients = [_own_gradient(master) for master in self.masters]
+        own_norm = nn.utils.get_total_norm([g for g in gradients if g.numel()])
+        norm = self._ranks.sum(own_norm.double().square()).sqrt().item()
+        if math.isfinite(norm):
             if self._max_norm is not None and norm > self._max_norm:
-                nn.utils.clip_grads_with_norm_(self.masters, self._max_norm, norm)
+                for gradient in gradients:
+                    gradient.mul_(self._max_norm / (norm + 1e-6))
             self._adam.param_groups[0]["lr"] = lr
             self._adam.step()
             for parameter, master in self._copies:
                 parameter.copy_(master)
         self._adam.zero_grad()
-        return norm.item()
+        return norm
+
+    def move_moments(self, device: torch.device) -> None:
+        """They are two thirds of what a rank holds between steps."""
+        for state in self._adam.state.values():
+            for name in ("exp_avg", "exp_avg_sq"):
+                state[name] = state[name].to(device)
 
     @contextmanager
     def masters_in_model(self) -> Iterator[None]:
@@ -65,6 +75,13 @@ class MasterOptimizer:
         finally:
             for (parameter, _), data in zip(self._copies, working, strict=True):
                 parameter.data = data
+
+
+def _own_gradient(master: Tensor) -> Tensor:
+    """This rank's shard of it."""
+    if master.grad is None:  # a zero gradient still moves weights, by momentum and decay
+        master.grad = torch.zeros_like(master)
+    return master.grad.to_local() if isinstance(master.grad, DTensor) else master.grad
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

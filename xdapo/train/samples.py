@@ -12,9 +12,10 @@ from xdapo.train.loss import token_shares
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """A response that has a gradient."""
+    """A response that has a gradient, with all that a rank needs to train on it."""
 
-    group: Group
+    group: int
+    prompt: Ids
     rollout: Rollout
     advantage: float
     share: float  # each of its unmasked tokens' weight in the update's mean
@@ -22,7 +23,7 @@ class Sample:
     @property
     def inputs(self) -> Ids:
         """The last token is only predicted, never read."""
-        return np.concatenate([self.group.problem.prompt, self.rollout.ids[:-1]])
+        return np.concatenate([self.prompt, self.rollout.ids[:-1]])
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,10 @@ def _plan(groups: list[Group], loss: PolicyLoss, mask_cut_off: bool) -> Update:
         scores = advantages([verdict.reward for _, verdict in judged])
         for (rollout, _), advantage in zip(judged, scores.tolist(), strict=True):
             if rollout.mask.any() and not (mask_cut_off and rollout.finish is Finish.LENGTH):
-                responses.append((group, rollout, advantage))
+                responses.append((group.number, group.problem.prompt, rollout, advantage))
     if not responses:
         return Update([], 0)
-    lengths = [int(rollout.mask.sum()) for _, rollout, _ in responses]
+    lengths = [int(rollout.mask.sum()) for _, _, rollout, _ in responses]
     shares = token_shares(loss, lengths)
     samples = [Sample(*item, share) for item, share in zip(responses, shares, strict=True)]
     return Update([sample for sample in samples if sample.advantage], sum(lengths))

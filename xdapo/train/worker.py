@@ -1,23 +1,28 @@
-"""The train worker: one step of optimizer updates on a batch of groups."""
+"""The train worker: one step of optimizer updates, alone or as one of the ranks under FSDP2."""
 
 import logging
 import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from xdapo.config import Experiment
+from xdapo.config import PolicyLoss, Trainer
 from xdapo.errors import RunError
-from xdapo.rollout import Group
+from xdapo.model.trunk import decoder_layers
+from xdapo.rollout import Floats, Generation, Rollout
+from xdapo.train.dealer import Hand
 from xdapo.train.forward import Policy
 from xdapo.train.loss import LossInputs, policy_loss
 from xdapo.train.optimizer import MasterOptimizer
-from xdapo.train.packing import Pack, fill_packs
-from xdapo.train.samples import Update, plan_updates
+from xdapo.train.packing import Pack
+from xdapo.train.ranks import Ranks
+from xdapo.train.samples import Sample
+from xdapo.train.sharding import reshard, shard, whole_weights
 from xdapo.train.stats import StepStats
 
 _MAX_NON_FINITE = 3  # updates in a row
@@ -26,45 +31,65 @@ log = logging.getLogger(__name__)
 
 
 class TrainWorker:
-    def __init__(self, model: Any, experiment: Experiment, dtype: torch.dtype) -> None:
+    """With `ranks` it shards the model, and all of them must make the same calls."""
+
+    def __init__(
+        self,
+        model: Any,
+        config: Trainer,
+        loss: PolicyLoss,
+        dtype: torch.dtype,
+        ranks: Ranks | None = None,
+        is_abandoned: Callable[[], bool] = lambda: False,  # ends a step at its next pack
+    ) -> None:
         self.version = 0
         self.has_learnt = False  # whether any update had a gradient
-        self.abandoned = False  # set from another thread, to end a step at its next pack
-        self.optimizer = MasterOptimizer(model, experiment.trainer, dtype)
-        self.policy = Policy(model, experiment.loss)
         self._model = model
-        self._config = experiment.trainer
-        self._loss = experiment.loss
-        self._mask_cut_off = bool(experiment.overlong and experiment.overlong.filter)
+        self._config = config
+        self._loss = loss
+        self._dtype = dtype
+        self._ranks = ranks or Ranks(model.device)
+        self._is_abandoned = is_abandoned
         self._non_finite = 0
-        self._checkpointed = (
-            _enable_checkpointing(model) if self._config.activation_checkpointing else []
-        )
+        self._checkpointed = _enable_checkpointing(model) if config.activation_checkpointing else []
 
-    def step(self, groups: list[Group], lr: float) -> dict[str, float | None]:
-        updates = plan_updates(groups, self._config.updates, self._loss, self._mask_cut_off)
-        packed = [(update, self._pack(update)) for update in updates]
-        # The first update's old log-probs are its own new ones, so only later ones need a pass.
-        with torch.no_grad():
-            old = {pack: self._forward(pack)[0] for _, packs in packed[1:] for pack in packs}
+        self.policy = Policy(model, loss, self._ranks.team)
+        if ranks:
+            shard(self.policy, ranks, dtype, config.offload)
+        self._is_sharded = ranks is not None
+        self.optimizer = MasterOptimizer(model, config, dtype, self._ranks)
+        self.policy.packs_sequences = not self._ranks.any(not self.policy.probe())
+        reshard(self.policy)
+        if config.compile:
+            _compile(model)
+
+    def step(self, hand: Hand, lr: float) -> StepStats:
         stats = StepStats()
-        for update, packs in packed * self._config.passes:
-            if update.tokens:
-                self._apply(sum(self._backward(pack, old, stats) for pack in packs), lr, stats)
-            else:
-                stats.skipped += 1
+        stats.packs = sum(bool(pack.samples) for packs in hand for pack in packs or ())
+        try:
+            # The first update's old log-probs are its own new ones: only later ones need a pass.
+            with torch.no_grad():
+                old = {pack: self._forward(pack)[0] for packs in hand[1:] for pack in packs or ()}
+            for packs in hand * self._config.passes:
+                if packs is None:
+                    stats.skipped += 1
+                else:
+                    self._apply(sum(self._backward(pack, old, stats) for pack in packs), lr, stats)
+        finally:
+            reshard(self.policy)
         self.version += 1
-        return {**stats.metrics(), "train/lr": lr, "train/packs": sum(len(p) for _, p in packed)}
+        return stats
 
-    def _pack(self, update: Update) -> list[Pack]:
-        # The plain path keeps whole logits for backward, so it takes one response at a time.
-        size = self._config.pack_tokens if self.policy.packs_sequences else 0
-        return fill_packs(update.samples, size)
+    @torch.no_grad()
+    def logprobs(self, pack: Pack) -> Floats:
+        values: Floats = self._forward(pack)[0].cpu().numpy()
+        reshard(self.policy)
+        return values
 
     def _forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        if self.abandoned:
+        if self._ranks.any(self._is_abandoned()):
             raise RunError("the step was abandoned")
-        logprobs, entropy = self.policy(pack)
+        logprobs, entropy = self.policy(pack if pack.samples else _filler())
         return logprobs, entropy
 
     def _backward(self, pack: Pack, old: dict[Pack, Tensor], stats: StepStats) -> float:
@@ -74,6 +99,9 @@ class TrainWorker:
         new, entropy = self._forward(pack)
         for layer in self._checkpointed:
             layer.training = False
+        if not pack.samples:  # the other ranks need this one in their pass
+            (0 * new.sum()).backward()
+            return 0.0
         inputs = LossInputs(
             new=new,
             old=old.setdefault(pack, new.detach()),
@@ -82,12 +110,13 @@ class TrainWorker:
             shares=new.new_tensor(pack.per_token(lambda sample: sample.share)),
         )
         output = policy_loss(self._loss, inputs)
-        output.loss.backward()
+        (output.loss * self._ranks.count).backward()  # FSDP averages, where we need the sum
         fresh = pack.per_token(lambda sample: sample.rollout.token_versions()) == self.version
         stats.add_pack(inputs, output, entropy, torch.as_tensor(fresh, device=new.device))
         return output.loss.item()
 
     def _apply(self, loss: float, lr: float, stats: StepStats) -> None:
+        reshard(self.policy)
         norm = self.optimizer.step(lr)
         if math.isfinite(norm):
             self._non_finite = 0
@@ -101,21 +130,40 @@ class TrainWorker:
         if self._non_finite == _MAX_NON_FINITE:
             raise RunError(f"the gradient was not finite in {_MAX_NON_FINITE} updates in a row")
 
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """As the engines compute with them."""
+        return whole_weights(self._model, self._dtype, self._ranks.device)
+
     def export(self, folder: Path) -> None:
-        """Writes the fp32 master weights in the Hugging Face format."""
+        """Writes the fp32 master weights in the Hugging Face format, from rank 0."""
+        state = None
+        if self._is_sharded:
+            gathered = whole_weights(self._model, torch.float32, self._ranks.device)
+            state = {name: tensor.cpu() for name, tensor in gathered if self._ranks.rank == 0}
+            if self._ranks.rank > 0:
+                return
+            stored = self._model.state_dict()
+            state |= {name: b.cpu() for name, b in self._model.named_buffers() if name in stored}
         # Saving validates the generation config more strictly than loading did, so it goes apart.
         generation = self._model.generation_config
         self._model.generation_config = GenerationConfig()
         try:
             with self.optimizer.masters_in_model():
-                self._model.save_pretrained(folder)
+                self._model.save_pretrained(folder, state_dict=state)
         finally:
             self._model.generation_config = generation
         generation.to_json_file(folder / "generation_config.json")
 
 
+def _filler() -> Pack:
+    token = np.zeros(1, np.int32)
+    rollout = Rollout(seed=0, temperature=1.0)
+    rollout.extend(Generation(token, np.zeros(1, np.float32), 0, None))
+    return Pack([Sample(0, token, rollout, advantage=0.0, share=0.0)])
+
+
 def _enable_checkpointing(model: Any) -> list[torch.nn.Module]:
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    layers = decoder_layers(model)
     if not layers or not model.supports_gradient_checkpointing:
         log.warning("this model cannot checkpoint activations, so training keeps them all")
         return []
@@ -123,3 +171,11 @@ def _enable_checkpointing(model: Any) -> list[torch.nn.Module]:
     enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
     enable({"use_reentrant": False})
     return layers
+
+
+def _compile(model: Any) -> None:
+    """Norms and feed-forward blocks. Attention is left out: its segments differ in every pack."""
+    for layer in decoder_layers(model):
+        for name, child in layer.named_children():
+            if name == "mlp" or name.endswith("norm"):
+                child.compile(dynamic=True)

@@ -1,0 +1,102 @@
+"""Runs the train worker on real FSDP2 ranks for test_ranks.py, and saves what rank 0 saw.
+
+    python on_ranks.py CASES RESULTS
+
+The ranks are forked from this process, so torch and transformers are imported once for all cases.
+"""
+
+import multiprocessing
+import pickle
+import sys
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import reference
+import torch
+import torch.distributed as dist
+from tiny import make_model
+from transformers import AutoModelForCausalLM
+
+from xdapo.train.dealer import Dealer
+from xdapo.train.ranks import Ranks
+from xdapo.train.stats import step_metrics
+from xdapo.train.worker import TrainWorker
+
+
+def run_case(case, rank, device):
+    config, count = case["config"], case["ranks"]
+    with torch.device("meta" if rank else "cpu"):
+        model = make_model(case["model"], **case["changes"])
+    size = config.trainer.sequence_parallel
+    team = dist.new_subgroups(size)[0] if size > 1 else None
+    ranks = Ranks(device, rank, count, team)
+    worker = TrainWorker(model, config.trainer, config.loss, case["dtype"], ranks)
+    masters, step, updates = worker.optimizer.masters, worker.optimizer.step, []
+
+    def whole(tensors):
+        return reference.flat(tensor.to(device).full_tensor() for tensor in tensors)
+
+    def spy(lr):
+        gradients = [torch.zeros_like(m) if m.grad is None else m.grad for m in masters]
+        updates.append((whole(masters), whole(gradients)))
+        return step(lr)
+
+    worker.optimizer.step = spy
+    hands = Dealer(config, 32, worker.policy.packs_sequences, count // size).deal(case["groups"])
+    stats = [None] * count
+    dist.all_gather_object(stats, worker.step(hands[rank // size], case["lr"]))
+    with tempfile.TemporaryDirectory() as folder:
+        worker.export(Path(folder))
+        exported = None if rank else AutoModelForCausalLM.from_pretrained(folder).parameters()
+        exported = exported and reference.flat(exported)
+    return {
+        "updates": updates,
+        "metrics": step_metrics(stats[::size]),
+        "packs": [[len(p.samples) for packs in hand for p in packs or ()] for hand in hands],
+        "held": sum(master.to_local().untyped_storage().nbytes() for master in masters),
+        "weights": whole(masters),
+        "exported": exported,
+    }
+
+
+def run_rank(cases, rank, count, device_type, folder):
+    torch.set_num_threads(1)
+    device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
+    if device_type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if device_type == "cuda" else "gloo",
+        store=dist.FileStore(str(folder / f"store-{count}"), count),
+        rank=rank,
+        world_size=count,
+        timeout=timedelta(seconds=90),
+    )
+    for name, case in cases.items():
+        result = run_case(case, rank, device)
+        if rank == 0:
+            (folder / name).write_bytes(pickle.dumps(result))
+    dist.destroy_process_group()
+
+
+def main():
+    cases, device_type = pickle.loads(Path(sys.argv[1]).read_bytes())
+    for name in {case["model"] for case in cases.values()}:
+        with torch.device("meta"):
+            make_model(name)  # imports its code
+    for count in sorted({case["ranks"] for case in cases.values()}):
+        own = {name: case for name, case in cases.items() if case["ranks"] == count}
+        ranks = [
+            multiprocessing.get_context("fork").Process(
+                target=run_rank, args=(own, rank, count, device_type, Path(sys.argv[2]))
+            )
+            for rank in range(count)
+        ]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join()
+
+
+if __name__ == "__main__":
+    main()

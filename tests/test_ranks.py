@@ -1,0 +1,144 @@
+"""The gradient under FSDP2 and sequence parallelism, against tests/reference.py."""
+
+import copy
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import reference
+import torch
+from test_gradients import batch, experiment
+from tiny import make_group, make_model
+
+from xdapo import config as c
+
+
+def case(ranks, model="llama", pick=lambda groups: groups, changes=None, **trainer):
+    """The llama has tied embeddings."""
+    dtype, changes = trainer.pop("dtype", torch.float32), changes or {}
+    return {
+        "ranks": ranks,
+        "model": model,
+        "changes": changes,
+        "config": experiment(**({"pack_tokens": 64} | trainer)),
+        "groups": pick(batch(make_model(model, **changes))),
+        "dtype": dtype,
+        "lr": 0.01,
+    }
+
+
+def one_response_with_a_gradient(groups):
+    first = groups[0]
+    return [make_group([first.rollouts[1], first.rollouts[0]], 0, first.problem.prompt)]
+
+
+def only_cut_off(groups):
+    return [make_group([groups[0].rollouts[1]] * 2, 0, groups[0].problem.prompt)]
+
+
+LONE = {"pick": one_response_with_a_gradient, "overlong": c.Overlong(filter=True)}
+EXACT = {
+    "one_rank": case(1),
+    "two_ranks": case(2),
+    "two_ranks_untied_with_biases": case(2, "qwen2", pack_tokens=32768),
+    "two_ranks_one_empty": case(2, **LONE),
+    "two_ranks_plain_path": case(2, "qwen3_5_recurrent"),
+    "two_ranks_failed_probe": case(
+        2, "gemma2_soft_caps", changes={"final_logit_softcapping": None}
+    ),
+    "two_ranks_several_updates": case(2, updates=4, passes=2),  # one update has no advantage
+    "three_ranks_uneven_shards": case(3, loss=c.PolicyLoss(type="grpo")),
+    "team_of_two": case(2, sequence_parallel=2),
+    "team_of_two_sliding": case(2, "qwen3_mixed_sliding", sequence_parallel=2, pack_tokens=999),
+    "team_of_two_eager": case(2, sequence_parallel=2, loss=c.PolicyLoss(mode="eager"), **LONE),
+    "two_teams_of_two": case(4, sequence_parallel=2, activation_checkpointing=False),
+    "two_teams_one_empty": case(4, sequence_parallel=2, **LONE),
+    "team_larger_than_its_key_heads": case(4, sequence_parallel=4),
+    "offloaded": case(2, offload=True),
+}
+OTHER = {
+    "all_masked": case(2, pick=only_cut_off, overlong=c.Overlong(filter=True)),
+    "bf16": case(2, dtype=torch.bfloat16, sequence_parallel=2),
+}
+ON_GPUS = ["two_ranks", "two_ranks_one_empty", "team_of_two", "offloaded", "bf16"]
+
+
+def run_on_ranks(cases, device, folder):
+    (folder / "cases").write_bytes(pickle.dumps((cases, device)))
+    command = [sys.executable, Path(__file__).with_name("on_ranks.py"), folder / "cases", folder]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    errors = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+
+    def result(name):
+        assert (folder / name).exists(), errors[:6000]
+        return pickle.loads((folder / name).read_bytes())
+
+    return result
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    return run_on_ranks(EXACT | OTHER, "cpu", tmp_path_factory.mktemp("ranks"))
+
+
+def check_gradients(case, result, tolerance):
+    config, start = case["config"], make_model(case["model"], **case["changes"])
+    size = len(case["groups"]) // config.trainer.updates
+    parts = [case["groups"][n * size : (n + 1) * size] for n in range(config.trainer.updates)]
+    assert result["updates"][0][0].equal(reference.flat(start.parameters()))
+    norms, losses = [], []
+    for (weights, gradient), part in zip(
+        result["updates"], parts * config.trainer.passes, strict=True
+    ):
+        model = copy.deepcopy(start)
+        torch.nn.utils.vector_to_parameters(weights, model.parameters())
+        loss = reference.update_loss(model, start, part, config.loss, bool(config.overlong))
+        expected = reference.gradient(model, loss)
+        assert (gradient - expected).norm() <= tolerance * expected.norm()
+        norms.append(expected.norm().item())
+        losses.append(loss.item())
+    assert max(norms) > 0
+    metrics = result["metrics"]
+    assert metrics["train/grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=10 * tolerance)
+    assert metrics["train/loss"] == pytest.approx(sum(losses) / len(losses), abs=tolerance)
+    assert result["exported"].equal(result["weights"])
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_gradient_norm_and_loss_are_the_references_on_any_ranks(name, result):
+    check_gradients(EXACT[name], result(name), 1e-5)
+    assert "empty" not in name or result(name)["packs"] == [[1], [0]]
+
+
+def test_metrics_and_the_update_do_not_depend_on_the_ranks(result):
+    alone = result("one_rank")
+    for name in ("two_ranks", "team_of_two", "two_teams_of_two", "offloaded"):
+        packs = {"train/packs": result(name)["metrics"]["train/packs"]}
+        assert result(name)["metrics"] == pytest.approx(alone["metrics"] | packs, abs=1e-5)
+        assert reference.relative_error(result(name)["weights"], alone["weights"]) < 1e-4
+
+
+def test_a_rank_holds_only_its_shard(result):
+    assert result("two_teams_of_two")["held"] * 4 == result("one_rank")["held"]
+
+
+def test_a_batch_that_is_all_masked_is_skipped_on_every_rank(result):
+    assert result("all_masked")["updates"] == []
+    assert result("all_masked")["metrics"]["train/skipped_updates"] == 1
+
+
+def test_bf16_compute_is_near_the_reference_and_keeps_fp32_masters(result):
+    check_gradients(OTHER["bf16"], result("bf16"), 0.1)
+    assert not result("bf16")["weights"].bfloat16().float().equal(result("bf16")["weights"])
+
+
+@pytest.mark.gpu(2)
+def test_gradients_under_nccl_are_the_references(tmp_path):
+    cases = {name: (EXACT | OTHER)[name] for name in ON_GPUS}
+    result = run_on_ranks(cases, "cuda", tmp_path)
+    for name in cases:
+        check_gradients(cases[name], result(name), 0.1 if name == "bf16" else 1e-4)

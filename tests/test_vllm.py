@@ -1,0 +1,144 @@
+"""Real vLLM: against transformers' own forward pass, and in whole runs on Ray."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from launcher import LAUNCH, actor_logs, checked_steps, launch, outside_addresses, traced
+from project import judge_with
+from test_engine import request
+from tiny import EOS, make_model, make_tokenizer, own_logprobs
+
+from xdapo import config as c
+from xdapo.engine.copies import EngineSetup
+from xdapo.engine.job import Job
+from xdapo.engine.vllm import VllmCopy
+from xdapo.engine.vllm_worker import _tied_heads
+from xdapo.model.checksum import checksum
+from xdapo.model.source import find_model
+from xdapo.rollout import Finish
+
+pytestmark = pytest.mark.vllm
+
+SHAPE = {"hidden_size": 128, "initializer_range": 0.1}  # its kernels need heads of 32 or more
+TEMPERATURE = 0.7
+LONG_PROMPT = list(range(3, 280))  # several blocks of the prefix cache
+ON_GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(scope="module")
+def model_dir(tmp_path_factory):
+    """With tied embeddings."""
+    folder = tmp_path_factory.mktemp("model")
+    make_model(**SHAPE).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def engine(model_dir):
+    model = c.Model(path=model_dir)
+    config = c.VLLM(max_requests=4, memory_fraction=0.2)
+    setup = EngineSetup(model, config, torch.float32, ON_GPU, True, 320, TEMPERATURE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        yield VllmCopy(setup, find_model(model), "127.0.0.1")
+
+
+def load(engine, model, without=None):
+    def source(_, device):
+        return ((n, p.detach().to(device)) for n, p in model.named_parameters() if n != without)
+
+    return engine.load(source)
+
+
+def run(engine, steps=None, **options):
+    jobs = [Job(request(temperature=TEMPERATURE, **options))]
+    engine.batcher.step(jobs)
+    while not jobs[0].finish and len(jobs[0].ids) != steps:
+        engine.batcher.step([])
+    engine.batcher.clear()
+    return jobs[0]
+
+
+def gap(model, job):
+    whole = [*job.request.response, *job.ids]
+    expected = own_logprobs(copy.deepcopy(model), job.request.prompt, whole, TEMPERATURE)
+    return np.abs(expected[-len(job.ids) :] - job.logprobs).max()
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_after_a_load_no_old_weight_or_cache_is_left(engine, sleeps):
+    assert list(_tied_heads(engine._engine.apply_model(lambda m: m)[0])) == [
+        "model.embed_tokens.weight"
+    ]
+    for seed in (1, 2):
+        model = make_model(seed=seed, **SHAPE)
+        run(engine, steps=3, prompt=LONG_PROMPT)  # leaves a batch in flight
+        if sleeps:
+            engine.sleep()
+        assert load(engine, model) == [{n: checksum(p) for n, p in model.named_parameters()}]
+        job = run(engine, prompt=LONG_PROMPT)
+        assert gap(model, job) < 1e-3 < 0.1 < gap(make_model(seed=seed - 1, **SHAPE), job)
+
+
+@pytest.mark.parametrize("first_part", [1, 6, 11])
+def test_an_interrupted_response_goes_on_within_its_limit(engine, first_part):
+    load(engine, model := make_model(**SHAPE))
+    first = run(engine, steps=first_part)
+    rest = run(engine, response=[*first.ids[:-1], 287])  # an id that the tokenizer lacks
+    assert (first.finish, rest.finish, len(rest.ids)) == (None, Finish.LENGTH, 12 - first_part)
+    assert max(gap(model, first), gap(model, rest)) < 1e-3
+
+
+def test_seeds_stop_ids_stop_strings_and_min_tokens_hold(engine):
+    free = run(engine, seed=5).ids
+    assert free == run(engine, seed=5).ids != run(engine, seed=6).ids
+    stopped = run(engine, seed=5, stop_ids=frozenset({EOS, free[4]}))
+    assert (stopped.finish, stopped.ids) == (Finish.STOP, free[: free.index(free[4]) + 1])
+    assert len(run(engine, seed=5, stop_ids=frozenset(free[:5]), min_tokens=7).ids) > 7
+    texts = [make_tokenizer().decode([token]) for token in free]
+    place = next(n for n, text in enumerate(texts) if text.isascii() and text)
+    assert run(engine, seed=5, stop_strings=(texts[place],)).ids == free[: place + 1]
+
+
+def test_a_weight_that_vllm_does_not_get_is_an_error(engine):
+    model = make_model(**SHAPE)
+    with pytest.raises(RuntimeError, match=r"no value for 1 weights, as model\.norm\.weight"):
+        load(engine, model, without="model.norm.weight")
+    load(engine, model)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["sampler.temperature=0.7"],
+        ["resources.workers_per_node=2", "schedule=disaggregated", "sampler.top_p=0.9"],
+        ["resources.workers_per_node=2", "engine.tensor_parallel=2"],
+    ],
+    ids=["one_device", "disaggregated", "tensor_parallel"],
+)
+def test_a_run_keeps_vllm_in_step_with_the_trainer_and_makes_no_outside_call(overrides, project):
+    if ON_GPU and len(overrides) > 1 and torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 CUDA devices")
+    judge_with("len(response) % 2 == 0")
+    common = ["engine=vllm", "resources.device=auto", "model.dtype=float32", "judger.cut_off=judge"]
+    command = [
+        *LAUNCH,
+        *common,
+        "engine.memory_fraction=0.3",
+        "resources.bucket_mb=0.1",
+        *overrides,
+    ]
+    with launch(traced(command)) as run:
+        run.wait_for("step 1/")
+        run.check_listens_on_loopback_alone()
+        assert run.finish() == 0, run.output + actor_logs()
+        assert run.survivors() == []
+    assert outside_addresses() == set()
+    steps = checked_steps()
+    assert [row["engine/restarts"] for row in steps] == [0] * 3
+    assert max(row["mismatch/abs_mean"] for row in steps) > 1e-2  # so a skipped load would show
+    assert Path("runs/tiny/hf/final/model.safetensors").exists()

@@ -1,0 +1,74 @@
+"""Holds the config against this machine and the model, before Ray starts or any weights load."""
+
+import logging
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from xdapo.cluster.placement import Placement, place
+from xdapo.config import VLLM, Experiment
+from xdapo.errors import InputError
+
+OWN_HEAD = "XDAPO_HEAD"  # set by launch/multinode.sh: where other nodes find the launcher
+
+log = logging.getLogger(__name__)
+
+
+def usable_cores() -> int:
+    has_affinity = hasattr(os, "sched_getaffinity")  # macOS has none
+    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+
+
+def choose_hardware(experiment: Experiment) -> tuple[torch.device, torch.dtype, Placement]:
+    """Where the run computes, and in what."""
+    resources = experiment.resources
+    gpus = 0 if resources.device == "cpu" else torch.cuda.device_count()
+    on_gpu = gpus > 0 or resources.device == "cuda"
+    placement = place(experiment, gpus)
+    if not (placement.on_ray and (os.environ.get("RAY_ADDRESS") or os.environ.get(OWN_HEAD))):
+        _check_this_machine(placement, gpus if on_gpu else usable_cores(), on_gpu)
+    if isinstance(experiment.engine, VLLM) and not find_spec("vllm"):
+        raise InputError('engine is vllm, which is not installed: pip install "xdapo[vllm]"')
+    if on_gpu and not find_spec("vllm"):
+        log.info("vLLM is not installed, so the embedded engine generates, which is slower")
+    if experiment.trainer.offload and not (on_gpu and placement.on_ray):
+        raise InputError("trainer.offload needs GPUs, and either several or engine=vllm")
+    # A launcher with no GPU of its own takes the cluster's to have bf16.
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if gpus else on_gpu
+    dtype = experiment.model.dtype
+    in_bf16 = dtype == "bfloat16" or (dtype == "auto" and has_bf16)
+    device = torch.device("cuda" if on_gpu else "cpu")
+    return device, torch.bfloat16 if in_bf16 else torch.float32, placement
+
+
+def _check_this_machine(placement: Placement, devices: int, on_gpu: bool) -> None:
+    if not devices:
+        raise InputError("resources.device is cuda, but torch sees no GPU")
+    if placement.nodes > 1:
+        raise InputError(
+            f"resources.nodes is {placement.nodes}, but RAY_ADDRESS names no cluster: "
+            "launch/multinode.sh starts one"
+        )
+    if placement.per_node > devices:
+        raise InputError(
+            f"resources.workers_per_node is {placement.per_node}, but this machine has only "
+            f"{devices} {'visible GPUs' if on_gpu else 'cores, and no GPU in use'}"
+        )
+    if on_gpu and placement.per_node < devices:
+        log.warning(
+            "this run uses %d of %d visible GPUs; resources.workers_per_node=all takes them all",
+            placement.per_node,
+            devices,
+        )
+
+
+def check_model_fits(experiment: Experiment, model_config: Any) -> None:
+    sizes = {"trainer.sequence_parallel": experiment.trainer.sequence_parallel}
+    if isinstance(experiment.engine, VLLM):
+        sizes["engine.tensor_parallel"] = experiment.engine.tensor_parallel
+    for field, size in sizes.items():
+        heads = getattr(model_config.get_text_config(), "num_attention_heads", 1)
+        if heads % size:
+            raise InputError(f"{field} ({size}) must divide the model's {heads} attention heads")

@@ -1,0 +1,182 @@
+"""Several devices, or vLLM: ranks and engines as Ray actors, and a keeper for each engine.
+
+A keeper waits for its engine to fail, starts another, and then waits for the trainer's turn to end:
+only between steps does the trainer hold a version of the weights that it can hand over.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import ray
+import torch
+
+from xdapo.cluster.actors import Actor
+from xdapo.cluster.engine_host import EngineHost
+from xdapo.cluster.link import Link
+from xdapo.cluster.loading import load_weights
+from xdapo.cluster.rank_host import RankHost, RankSetup
+from xdapo.cluster.remote_trainer import RemoteTrainer
+from xdapo.cluster.replica import Replica
+from xdapo.cluster.reservation import reserve
+from xdapo.cluster.router import Router
+from xdapo.cluster.store import serve_store
+from xdapo.engine.copies import EngineSetup
+from xdapo.errors import RunError
+from xdapo.plan import Plan
+from xdapo.report.metrics import Metrics
+
+_MAX_FAILURES = 3  # of one engine, with no step between them that it saw through
+
+log = logging.getLogger(__name__)
+
+
+class RayDevices:
+    def __init__(self, plan: Plan, logs: Path) -> None:
+        experiment = plan.experiment
+        self.trainer = RemoteTrainer(plan)
+        self.engine = Router(experiment.engine.max_requests)
+        self._plan = plan
+        self._logs = logs.absolute()
+        self._on_gpu = plan.device.type == "cuda"
+        folder = Path(plan.model.path)  # actors have another working directory
+        self._paths = [self._logs, folder.absolute()] if folder.is_dir() else [self._logs]
+        path = str(folder.absolute()) if folder.is_dir() else plan.model.path
+        self._model = experiment.model.replace(path=path)
+        self._turn = asyncio.Lock()
+        self._version = 0
+        self._started = 0  # engines, ever
+        self._notices: set[str] = set()
+        self._keepers: list[asyncio.Task[None]] = []
+        self._broken: asyncio.Future[BaseException] = asyncio.Future()
+
+    async def start(self) -> None:
+        placement, resources = self._plan.placement, self._plan.experiment.resources
+        self._logs.mkdir(exist_ok=True)
+        self._reserved = await reserve(placement, self._on_gpu, resources.wait_s, self._paths)
+        self._store, self._address = serve_store(
+            ray.util.get_node_ip_address(), resources.collective_timeout_s
+        )
+        if placement.is_colocated and self._on_gpu:  # an engine sizes its cache by what is left
+            await self._start_ranks()
+            replicas = await self._start_engines()
+        else:
+            _, replicas = await asyncio.gather(self._start_ranks(), self._start_engines())
+        await self.load(0)
+        self._keepers = [asyncio.create_task(self._keep(index)) for index in range(len(replicas))]
+
+    def _actor(self, kind: type, name: str, device: int, visible: Sequence[int]) -> Actor:
+        log_file = self._logs / f"{name.replace(' ', '-')}.log"
+        return Actor(name, self._reserved.start(kind, device, visible, log_file), log_file)
+
+    async def _start_ranks(self) -> None:
+        plan, per_node = self._plan, self._plan.placement.per_node
+        count = plan.placement.trainers
+        ranks = [
+            self._actor(RankHost, f"rank {rank}", rank, range(per_node)) for rank in range(count)
+        ]
+        shares_gpu = self._on_gpu and plan.placement.is_colocated
+        shared = self._model, plan.experiment.trainer, plan.experiment.loss, plan.dtype, shares_gpu
+        gpus = [torch.device("cuda", rank % per_node) for rank in range(count)]
+        setups = [
+            RankSetup(*shared, self._address, count, rank, gpu if self._on_gpu else plan.device)
+            for rank, gpu in enumerate(gpus)
+        ]
+        await self.trainer.start(ranks, setups, self._store)
+
+    async def _start_engines(self) -> list[Replica]:
+        """One that cannot start at all is not tried again."""
+        indices = range(len(self._plan.placement.engines))
+        replicas = await asyncio.gather(*map(self._start_engine, indices))
+        for replica in replicas:
+            if replica.failure.done():
+                raise replica.failure.result()
+        return replicas
+
+    async def _start_engine(self, index: int) -> Replica:
+        plan, config = self._plan, self._plan.experiment.engine
+        devices, is_colocated = plan.placement.engines[index], plan.placement.is_colocated
+        self._started += 1
+        links = {
+            device: Link(
+                f"link {self._started}.{device}", is_colocated, self._address, config.stall_s
+            )
+            for device in devices
+        }
+        actor = self._actor(EngineHost, f"engine {index}", devices[0], devices)
+        replica = Replica(actor, links, config.stall_s, self.engine.dispatch)
+        for link in links.values():
+            replica.failure.add_done_callback(lambda _, link=link: link.abandon(self._store))  # type: ignore[misc]
+        setup = EngineSetup(
+            self._model,
+            config,
+            plan.dtype,
+            self._on_gpu,
+            is_colocated,
+            plan.max_length,
+            plan.sampling.temperature,
+        )
+        await replica.start(setup, plan.experiment.resources.collective_timeout_s, self._notices)
+        self.engine.replicas[index] = replica
+        return replica
+
+    async def _keep(self, index: int) -> None:
+        causes: list[BaseException] = []
+        try:
+            while True:
+                since = self._version
+                cause = await asyncio.shield(self.engine.replicas[index].failure)
+                causes = [cause] if self._version > since + 1 else [*causes, cause]
+                if len(causes) == _MAX_FAILURES:
+                    raise RunError(f"an engine failed {len(causes)} times; first: {causes[0]}")
+                if not self._reserved.has_node_of(self._plan.placement.engines[index][0]):
+                    raise RunError(f"an engine's node has left the cluster: {cause}")
+                log.warning("%s. Another takes its place", cause)
+                await self._replace(index)
+        except Exception as error:
+            if not self._broken.done():
+                self._broken.set_result(error)
+
+    async def _replace(self, index: int) -> None:
+        async with AsyncExitStack() as stack:
+            if self._plan.placement.is_colocated:  # it needs memory that a training step takes
+                await stack.enter_async_context(self._turn)
+            replica = await self._start_engine(index)
+            if not self._plan.placement.is_colocated:
+                await stack.enter_async_context(self._turn)
+            if not replica.is_serving:  # unless the step's own load reached it first
+                await self._load([replica])
+
+    @asynccontextmanager
+    async def trainer_turn(self) -> AsyncIterator[None]:
+        async with self._turn:
+            if self._plan.placement.is_colocated:
+                await asyncio.gather(*(r.sleep() for r in self.engine.replicas.values()))
+            yield
+
+    async def load(self, version: int) -> Metrics:
+        self._version = version
+        gap = await self._load(list(self.engine.replicas.values()))
+        restarts = self._started - len(self._plan.placement.engines)
+        return {"mismatch/load_abs_mean": gap, "engine/restarts": restarts}
+
+    async def _load(self, replicas: list[Replica]) -> float | None:
+        alive = [replica for replica in replicas if not replica.failure.done()]
+        gap = await load_weights(self._plan, self.trainer, alive, self._version) if alive else None
+        self.engine.dispatch()
+        return gap
+
+    async def failure(self) -> BaseException:
+        ends: list[asyncio.Future[BaseException]] = [self.trainer.lost, self._broken]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        return next(end for end in ends if end.done()).result()
+
+    async def stop_engines(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        await self.engine.close()
+
+    def close(self) -> None:
+        """Ray ends the actors, and frees the devices, when the launcher leaves it."""

@@ -1,0 +1,133 @@
+"""The actor that runs one rank's train worker."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from xdapo.cluster.host import Host
+from xdapo.cluster.link import Link
+from xdapo.cluster.store import StoreAddress, open_store
+from xdapo.cluster.transfer import Manifest, send
+from xdapo.config import Model, PolicyLoss, Trainer
+from xdapo.errors import StallError
+from xdapo.model.checksum import Checksums
+from xdapo.model.source import find_model
+from xdapo.rollout import Floats
+from xdapo.train.dealer import Hand
+from xdapo.train.packing import Pack
+from xdapo.train.ranks import Ranks
+from xdapo.train.stats import StepStats
+from xdapo.train.worker import TrainWorker
+
+T = TypeVar("T")
+
+ABANDONED = "step abandoned"  # a key of the store
+
+
+@dataclass(frozen=True)
+class RankSetup:
+    model: Model
+    trainer: Trainer
+    loss: PolicyLoss
+    dtype: torch.dtype
+    shares_gpu: bool  # with an engine
+    store: StoreAddress
+    count: int
+    rank: int
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class RankReport:
+    packs_sequences: bool
+    shapes: dict[str, tuple[int, ...]]
+
+
+class RankHost(Host):
+    _progress: float | None = None  # when the running call, or its latest pack, began
+
+    async def start(self, setup: RankSetup) -> RankReport:
+        self._setup, self._device = setup, setup.device
+        return await self._compute(self._start, setup)
+
+    async def notices(self) -> list[str]:
+        """A lone rank has no peer whose collective would time out."""
+        since = self._progress
+        if since and time.monotonic() - since > (limit := self._setup.store.timeout_s):
+            raise StallError(f"no progress for {limit:g} s (resources.collective_timeout_s)")
+        return await super().notices()
+
+    def _begin_pack(self) -> bool:
+        """Returns whether the step is abandoned."""
+        self._progress = time.monotonic()
+        return open_store(self._setup.store).check([ABANDONED])
+
+    def _start(self, setup: RankSetup) -> RankReport:
+        store, on_gpu = open_store(setup.store), setup.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(setup.device)
+        source = find_model(setup.model)
+        model = source.load_weights(torch.device("cpu")) if setup.rank == 0 else source.skeleton()
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=dist.PrefixStore("ranks", store),
+            rank=setup.rank,
+            world_size=setup.count,
+            timeout=setup.store.timeout,
+            device_id=setup.device if on_gpu else None,
+        )
+        team = None
+        if (size := setup.trainer.sequence_parallel) > 1:
+            team, _ = dist.new_subgroups(size, timeout=setup.store.timeout)
+        self.worker = TrainWorker(
+            model,
+            setup.trainer,
+            setup.loss,
+            setup.dtype,
+            Ranks(setup.device, setup.rank, setup.count, team),
+            is_abandoned=self._begin_pack,
+        )
+        shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        return RankReport(self.worker.policy.packs_sequences, shapes)
+
+    async def step(self, hand: Hand, lr: float) -> StepStats:
+        return await self._compute(self._step, hand, lr)
+
+    def _step(self, hand: Hand, lr: float) -> StepStats:
+        if not self._setup.shares_gpu or self._setup.trainer.offload:
+            return self.worker.step(hand, lr)
+        self.worker.optimizer.move_moments(self._device)
+        stats = self.worker.step(hand, lr)
+        self.worker.optimizer.move_moments(torch.device("cpu"))
+        return stats
+
+    async def logprobs(self, pack: Pack) -> Floats:
+        return await self._compute(self.worker.logprobs, pack)
+
+    async def send(self, manifest: Manifest, links: list[Link]) -> tuple[Checksums, dict[str, str]]:
+        return await self._compute(send, self.worker.weights(), manifest, links, self._device)
+
+    async def has_learnt(self) -> bool:
+        return await self._compute(lambda: self.worker.has_learnt)
+
+    async def export(self, folder: Path) -> None:
+        await self._compute(self.worker.export, folder)
+
+    async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        def call() -> T:
+            self._progress = time.monotonic()
+            try:
+                result = function(*arguments)
+            finally:
+                self._progress = None
+            if self._device.type == "cuda":  # an engine on this GPU needs the memory next
+                torch.cuda.ipc_collect()
+                torch.cuda.empty_cache()
+            return result
+
+        return await self.thread.run(call)

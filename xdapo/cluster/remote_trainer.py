@@ -1,0 +1,107 @@
+"""The ranks, as the launcher sees them: one trainer."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch.distributed as dist
+
+from xdapo.cluster.actors import Actor, ActorError
+from xdapo.cluster.link import Link
+from xdapo.cluster.rank_host import ABANDONED, RankReport, RankSetup
+from xdapo.cluster.transfer import Manifest
+from xdapo.errors import InputError, TrainerLostError
+from xdapo.model.checksum import Checksums
+from xdapo.plan import Plan
+from xdapo.report.metrics import Metrics
+from xdapo.rollout import Floats, Group
+from xdapo.train.dealer import Dealer
+from xdapo.train.packing import Pack
+from xdapo.train.stats import step_metrics
+
+_DEATH_NEWS_S = 2.0  # how much later than a peer's broken connection a death may be reported
+
+
+class RemoteTrainer:
+    def __init__(self, plan: Plan) -> None:
+        self.ranks: list[Actor] = []
+        self.lost: asyncio.Future[BaseException] = asyncio.Future()
+        self._plan = plan
+        self._team = plan.experiment.trainer.sequence_parallel
+        self._in_order = asyncio.Lock()  # or two ranks could start two calls in different orders
+        self._watchers: list[asyncio.Task[None]] = []
+
+    async def start(self, ranks: list[Actor], setups: list[RankSetup], store: dist.Store) -> None:
+        self.ranks, self._store = ranks, store
+        seen: set[str] = set()
+        self._watchers = [asyncio.create_task(self._watch(rank, seen)) for rank in ranks]
+        report: RankReport = (await self._on_each("start", [(setup,) for setup in setups]))[0]
+        if self._team > 1 and not report.packs_sequences:
+            raise InputError(
+                "trainer.sequence_parallel needs the packed forward pass, which this model "
+                "cannot use"
+            )
+        plan, hands = self._plan, len(ranks) // self._team
+        self._dealer = Dealer(plan.experiment, plan.model.width, report.packs_sequences, hands)
+        bucket_bytes = max(1, round(plan.experiment.resources.bucket_mb * 1e6))
+        self.manifest = Manifest(report.shapes, plan.dtype, bucket_bytes)
+
+    async def step(self, groups: list[Group], lr: float) -> Metrics:
+        hands = await asyncio.to_thread(self._dealer.deal, groups)
+        stored = [ray.put(hand) for hand in hands]  # once, for all the ranks of its team
+        stats = await self._on_each("step", [(h, lr) for h in stored for _ in range(self._team)])
+        return step_metrics(stats[:: self._team])
+
+    async def logprobs(self, pack: Pack) -> Floats:
+        values: Floats = (await self._on_all("logprobs", pack))[0]
+        return values
+
+    async def send(self, links: list[list[Link]]) -> tuple[Checksums, dict[str, str]]:
+        """`links` are by rank. Returns what was sent, and why each link that failed did."""
+        results = await self._on_each("send", [(self.manifest, own) for own in links])
+        return results[0][0], {name: why for _, failed in results for name, why in failed.items()}
+
+    async def has_learnt(self) -> bool:
+        return all(await self._on_all("has_learnt"))
+
+    async def export(self, folder: Path) -> None:
+        await self._on_all("export", folder)
+
+    def abandon(self) -> None:
+        if self.ranks:
+            self._store.set(ABANDONED, "")
+
+    async def _on_all(self, method: str, *arguments: Any) -> list[Any]:
+        return await self._on_each(method, [arguments] * len(self.ranks))
+
+    async def _on_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """The first failure ends the wait: the other ranks may be stuck in a collective."""
+        async with self._in_order:
+            calls = asyncio.gather(
+                *(rank.call(method, *own) for rank, own in zip(self.ranks, arguments, strict=True))
+            )
+            ends: list[asyncio.Future[Any]] = [calls, self.lost]
+            try:
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                if calls.done():
+                    return calls.result()
+            except ActorError as error:
+                if not error.is_death:
+                    await asyncio.wait([self.lost], timeout=_DEATH_NEWS_S)
+                self._lose(error)
+            finally:
+                calls.cancel()
+                calls.add_done_callback(lambda _: calls.exception())  # or asyncio would log it
+        raise self.lost.result()
+
+    async def _watch(self, rank: Actor, seen: set[str]) -> None:
+        try:
+            await rank.relay_notices(seen, self._plan.experiment.resources.collective_timeout_s)
+        except ActorError as error:
+            self._lose(error)
+
+    def _lose(self, error: ActorError) -> None:
+        if not self.lost.done():
+            self.lost.set_result(TrainerLostError(str(error)))

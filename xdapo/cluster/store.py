@@ -1,0 +1,44 @@
+"""The launcher's key-value store, where ranks and engines find and signal each other."""
+
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class StoreAddress:
+    host: str
+    port: int
+    timeout_s: float
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(seconds=self.timeout_s)
+
+    def connect(self) -> dist.Store:
+        return dist.TCPStore(self.host, self.port, timeout=self.timeout)
+
+
+def serve_store(host: str, timeout_s: float) -> tuple[dist.Store, StoreAddress]:
+    """On a free port of `host` alone. Left to itself, torch would listen on every address."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)
+    address = StoreAddress(host, listener.getsockname()[1], timeout_s)
+    store = dist.TCPStore(
+        host,
+        address.port,
+        is_master=True,
+        timeout=address.timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    return store, address
+
+
+@cache
+def open_store(address: StoreAddress) -> dist.Store:
+    """This process's usual connection."""
+    return address.connect()

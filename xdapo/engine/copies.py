@@ -1,0 +1,58 @@
+"""Engines that hold their own copy of the weights, apart from the trainer's."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from xdapo.config import VLLM, Embedded, Model
+from xdapo.engine.batcher import Batcher
+from xdapo.engine.embedded import choose_decoder
+from xdapo.engine.job import Decode
+from xdapo.engine.serving import Stepper
+from xdapo.model.checksum import Checksums, checksum
+
+# Given a worker's index within its engine and its device: the trainer's tensors, by name.
+WeightSource = Callable[[int, torch.device], Iterator[tuple[str, Tensor]]]
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    model: Model
+    config: Embedded | VLLM
+    dtype: torch.dtype
+    on_gpu: bool
+    is_colocated: bool
+    max_length: int
+    temperature: float
+
+
+class EngineCopy(Protocol):
+    @property
+    def batcher(self) -> Stepper: ...
+
+    def sleep(self) -> None:
+        """Frees what it can of its devices' memory, until the next `load`."""
+
+    def load(self, source: WeightSource) -> list[Checksums]:
+        """Replaces the weights and drops all caches. Returns what each worker took in."""
+
+
+class EmbeddedCopy:
+    def __init__(self, model: Any, config: Embedded, max_length: int, decode: Decode) -> None:
+        self._model = model
+        self.batcher = Batcher(choose_decoder(model, config, max_length), decode)
+
+    def sleep(self) -> None:
+        self.batcher.clear()
+        torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def load(self, source: WeightSource) -> list[Checksums]:
+        self.batcher.clear()
+        for name, tensor in source(0, self._model.device):
+            self._model.get_parameter(name).copy_(tensor)
+        # Read back from the model: a head that should be tied, and is not, shows as one too many.
+        return [{name: checksum(value) for name, value in self._model.named_parameters()}]

@@ -1,0 +1,47 @@
+"""A request while an engine works on it, and the rules that end a response."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from xdapo.engine.protocol import Request
+from xdapo.rollout import Finish, Generation
+
+Decode = Callable[[list[int]], str]
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish: Finish | None = None
+    row: int = -1  # in the embedded engine's decoder
+
+    @property
+    def position(self) -> int:
+        return len(self.request.response) + len(self.ids)
+
+    def append(self, token: int, logprob: float, decode: Decode) -> None:
+        sampling = self.request.sampling
+        may_stop = self.position >= sampling.min_tokens
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        if may_stop and (token in sampling.stop_ids or self._ends_stop_string(decode)):
+            self.finish = Finish.STOP
+        elif self.position >= sampling.max_tokens:
+            self.finish = Finish.LENGTH
+
+    def generation(self, version: int, error: str | None = None) -> Generation:
+        ids, logprobs = np.array(self.ids, np.int32), np.array(self.logprobs, np.float32)
+        return Generation(ids, logprobs, version, self.finish, error)
+
+    def _ends_stop_string(self, decode: Decode) -> bool:
+        stops = self.request.sampling.stop_strings
+        if not stops:
+            return False
+        reach = 1 + max(len(stop.encode()) for stop in stops)  # a token holds at least one byte
+        tail = (self.request.response[-reach:].tolist() + self.ids[-reach:])[-reach:]
+        before, now = decode(tail[:-1]), decode(tail)
+        return any(now.count(stop) > before.count(stop) for stop in stops)
