@@ -1,9 +1,9 @@
 """Checks finished demo runs, scores their exports with plain transformers, and draws the curve.
 
-for seed in 1 2 3; do
+for seed in 123 1 2; do
     WORK_DIR=runs/seed$seed python -m xdapo.launch configs/dapo_math_async.py seed=$seed
 done
-python benchmarks/demo_curve.py runs/seed1 runs/seed2 runs/seed3 --plot docs/demo.png
+python benchmarks/demo_curve.py runs/seed123 runs/seed1 runs/seed2 --plot docs/demo.png
 """
 
 import argparse
@@ -46,6 +46,7 @@ def summarise(folder):
     return {
         "seed": experiment["seed"],
         "accuracy": {row["step"]: row["eval/accuracy"] for row in rows if "eval/accuracy" in row},
+        "sampled_accuracy": {row["step"]: row["rollout/accuracy"] for row in steps},
         "cut_off": [rows[0]["eval/cut_off"], rows[-1]["eval/cut_off"]],
         "mean_tokens": [rows[0]["eval/mean_tokens"], rows[-1]["eval/mean_tokens"]],
         "plain_transformers_accuracy": plain_accuracy(folder / "hf/final", experiment),
@@ -67,9 +68,14 @@ def plot(summaries, path):
     figure = Figure(figsize=(6, 3), layout="constrained")
     axes = figure.subplots()
     for summary in summaries:
-        curve = summary["accuracy"]
-        axes.plot(list(curve), list(curve.values()), marker="o", label=f"seed {summary['seed']}")
-    axes.set(xlabel="step", ylabel="held-out accuracy", ylim=(0, 1), xticks=list(curve))
+        held_out, sampled = summary["accuracy"], summary["sampled_accuracy"]
+        # A step samples with the weights of the step before. One may need no new rollout.
+        sampled = {step - 1: value for step, value in sampled.items() if value is not None}
+        [line] = axes.plot(list(sampled), list(sampled.values()), linewidth=1, alpha=0.6)
+        style = {"color": line.get_color(), "label": f"seed {summary['seed']}"}
+        axes.scatter(list(held_out), list(held_out.values()), zorder=3, **style)
+    axes.set(xlabel="steps trained", ylabel="accuracy", ylim=(0, 1))
+    axes.set_title("dots: held-out, greedy; lines: training problems, sampled", fontsize=10)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)

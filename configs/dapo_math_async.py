@@ -55,7 +55,7 @@ is_demo = (env("DATA_PATH") or "demo") == "demo"
 prompt_tokens, response_tokens, prompts, samples = (64, 24, 6, 5) if is_demo else (256, 192, 2, 8)
 
 small = full.replace(
-    steps=10,
+    steps=6,
     model=c.Model(path="HuggingFaceTB/SmolLM2-135M-Instruct"),
     data=c.Data(
         train="demo", system="Answer in one sentence.", max_prompt_tokens=prompt_tokens, holdout=48
@@ -73,6 +73,7 @@ small = full.replace(
     trainer=full.trainer.replace(
         lr=2e-5, lr_schedule="linear", updates=1, pack_tokens=2048, activation_checkpointing=False
     ),
+    evaluator=c.Evaluator(every=None),
 )
 
 experiment = c.by_size(full=full, small=small)

@@ -29,7 +29,7 @@ is_demo = (os.environ.get("DATA_PATH") or "demo") == "demo"
 prompt_tokens, response_tokens = (64, 24) if is_demo else (256, 192)
 
 small = full.replace(
-    steps=10,
+    steps=6,
     model=c.Model(path="HuggingFaceTB/SmolLM2-135M-Instruct"),
     data=c.Data(
         train="demo", system="Answer in one sentence.", max_prompt_tokens=prompt_tokens, holdout=48
