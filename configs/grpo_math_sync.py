@@ -41,6 +41,7 @@ small = full.replace(
     trainer=c.Trainer(
         lr=2e-5, lr_schedule="linear", pack_tokens=2048, activation_checkpointing=False
     ),
+    evaluator=c.Evaluator(every=None),
 )
 
 experiment = c.by_size(full=full, small=small)
