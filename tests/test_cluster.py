@@ -72,7 +72,6 @@ def test_two_nodes_overlap_generation_with_training_and_outlive_a_killed_engine(
     assert [row["train/groups"] for row in steps] == [4] * 12
     assert steps[-1]["engine/restarts"] == 1
     assert sum(row["time/overlap_s"] for row in steps) > 0
-    assert sum(row["rollout/resumed"] for row in steps) > 0
     assert max(row["staleness/max"] for row in steps) == 1
     assert max(row["mismatch/abs_mean"] for row in steps) > 1e-2  # so a skipped load would show
 

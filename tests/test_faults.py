@@ -71,7 +71,11 @@ async def generate(devices, **options):
     return generation
 
 
-async def test_bad_loads_are_caught_and_a_frozen_engine_is_replaced_until_it_fails_too_often():
+async def test_an_engine_is_interrupted_checked_and_replaced_until_it_fails_too_often():
+    def hold_the_fourth_step(host):
+        step, pauses = host.copy.batcher.step, iter([0, 0, 0, 3])
+        host.copy.batcher.step = lambda jobs: time.sleep(next(pauses, 0)) or step(jobs)
+
     def lose_the_last_tensor(host):
         def load(source, own=host.copy.load):
             del host.copy.load
@@ -89,8 +93,17 @@ async def test_bad_loads_are_caught_and_a_frozen_engine_is_replaced_until_it_fai
 
         return arm
 
-    async with started("engine.stall_s=3") as devices:
+    async with started("engine.stall_s=5") as devices:
         before = await generate(devices, seed=1)
+
+        await inside_engine(devices, hold_the_fourth_step)
+        running = asyncio.create_task(devices.engine.generate(request(seed=1)))
+        await asyncio.sleep(1.5)
+        await devices.engine.interrupt()
+        first = await running
+        rest = await generate(devices, seed=1, response=first.ids)
+        assert (first.finish, [*first.ids, *rest.ids]) == (None, before.ids.tolist())
+        assert len(first.ids) > 0
 
         await inside_engine(devices, lose_the_last_tensor)
         with pytest.raises(RunError, match=r"engine 0's lm_head\.weight differs from the trainer"):
