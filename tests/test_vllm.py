@@ -40,7 +40,7 @@ def model_dir(tmp_path_factory):
 @pytest.fixture(scope="module")
 def engine(model_dir):
     model = c.Model(path=model_dir)
-    config = c.VLLM(max_requests=4, memory_fraction=0.2)
+    config = c.VLLM(max_requests=4, memory_fraction=0.2, args={"max_num_batched_tokens": 400})
     setup = EngineSetup(model, config, torch.float32, ON_GPU, True, 320, TEMPERATURE)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -91,6 +91,16 @@ def test_an_interrupted_response_goes_on_within_its_limit(engine, first_part):
     rest = run(engine, response=[*first.ids[:-1], 287])  # an id that the tokenizer lacks
     assert (first.finish, rest.finish, len(rest.ids)) == (None, Finish.LENGTH, 12 - first_part)
     assert max(gap(model, first), gap(model, rest)) < 1e-3
+
+
+def test_prompts_that_do_not_fit_in_one_step_are_all_served(engine):
+    load(engine, model := make_model(**SHAPE))
+    prompts = [LONG_PROMPT[start:] for start in range(3)]
+    jobs = [Job(request(prompt, temperature=TEMPERATURE)) for prompt in prompts]
+    engine.batcher.step(jobs)
+    while not all(job.finish for job in jobs):
+        engine.batcher.step([])
+    assert max(gap(model, job) for job in jobs) < 1e-3
 
 
 def test_seeds_stop_ids_stop_strings_and_min_tokens_hold(engine):

@@ -24,9 +24,13 @@ def engine_arguments(setup: EngineSetup, model: ModelSource) -> dict[str, Any]:
     config = setup.config
     assert isinstance(config, VLLM)
     defaults: dict[str, Any] = {"disable_log_stats": True}
-    defaults["max_num_batched_tokens"] = max(_STEP_TOKENS[setup.on_gpu], config.max_requests)
+    defaults["max_num_batched_tokens"] = max(
+        _STEP_TOKENS[setup.on_gpu], config.max_requests, setup.max_length
+    )
     if not setup.on_gpu:
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        # After part of a prefill vLLM rewinds the request's generator, which a CPU's cannot do.
+        defaults["enable_chunked_prefill"] = False
     return {
         **defaults,
         **config.args,
