@@ -18,10 +18,13 @@ class WorkThread:
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         threading.Thread(target=self._serve, name=name, daemon=True).start()
 
-    def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         future: Future[T] = Future()
         self._calls.put((partial(function, *args), future))
-        return asyncio.wrap_future(future)
+        return future
+
+    def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self.submit(function, *args))
 
     def close(self) -> None:
         self._calls.put(None)

@@ -58,9 +58,16 @@ class LocalTrainer:
 
 class LocalDevices:
     def __init__(self, plan: Plan) -> None:
+        self._thread = WorkThread("xdapo-compute")
+        # Not here: a second thread that computes gets an OpenMP team of its own, and with more
+        # threads than cores, OpenMP puts a team to sleep between any two operations.
+        self._thread.submit(self._load_model, plan).result()
+        stall_s = plan.experiment.engine.stall_s
+        self.engine = ServingEngine(self._copy.batcher, self._thread, stall_s)
+
+    def _load_model(self, plan: Plan) -> None:
         experiment, config = plan.experiment, plan.experiment.engine
         assert config.kind == "embedded"
-        self._thread = WorkThread("xdapo-compute")
         place = torch.device("cpu") if experiment.trainer.offload else plan.device
         model = plan.model.to_train(place, plan.dtype, experiment.model.lora, experiment.seed)
         self.trainer = LocalTrainer(plan, model, self._thread)
@@ -70,7 +77,6 @@ class LocalDevices:
             model, config, plan.max_length, plan.model.decode, experiment.trainer.routing_replay
         )
         self._shares_weights = not config.quantization
-        self.engine = ServingEngine(self._copy.batcher, self._thread, config.stall_s)
 
     async def start(self) -> None:
         pass

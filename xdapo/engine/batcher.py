@@ -89,8 +89,15 @@ class Batcher:
             for start in range(0, len(all_jobs), _SAMPLE_ROWS):
                 jobs = all_jobs[start : start + _SAMPLE_ROWS]
                 draws = [uniform(job.request.seed, job.position) for job in jobs]
-                tokens, logprobs = sample(logits[[j.row for j in jobs]], draws, sampling, may_stop)
+                own = _take(logits, [job.row for job in jobs])
+                tokens, logprobs = sample(own, draws, sampling, may_stop)
                 for job, token, logprob in zip(
                     jobs, tokens.tolist(), logprobs.tolist(), strict=True
                 ):
                     job.append(token, logprob, self._decode)
+
+
+def _take(logits: Tensor, rows: list[int]) -> Tensor:
+    """Without a copy once every job has a row of its own."""
+    first, end = rows[0], rows[0] + len(rows)
+    return logits[first:end] if rows == list(range(first, end)) else logits[rows]

@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from xdapo.engine.cpu_linear import PackedLinears
 from xdapo.engine.graphs import GraphedSteps
 from xdapo.errors import RunError
+from xdapo.model import cpu_linear
 from xdapo.model.attention import PackedAttention, run_packed
 from xdapo.model.layout import lay_out
 from xdapo.model.routing import RouteRecorder
@@ -83,7 +83,7 @@ class BatchedDecoder(Decoder):
         super().__init__(model, max_rows, records_routes)
         self.uses_graphs = False
         self._graphs: GraphedSteps | None = None
-        self._linears: PackedLinears | None = None
+        self._linears: cpu_linear.Forwards | None = None
         self._max_length = max_length
         self._memory_fraction = memory_fraction
         self._cache: Tensor | None = (
@@ -96,8 +96,9 @@ class BatchedDecoder(Decoder):
         return self._allocated().shape[2]
 
     def _fast_linears(self) -> AbstractContextManager[None]:
-        self._linears = self._linears or PackedLinears(self._model)
-        return self._linears.in_use()
+        if self._linears is None:
+            self._linears = cpu_linear.for_generating(self._model)
+        return cpu_linear.using(self._linears)
 
     def _allocated(self) -> Tensor:
         if self._cache is None:

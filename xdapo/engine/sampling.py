@@ -26,16 +26,17 @@ def sample(
     scaled = (
         logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
     )
-    logprobs = torch.log_softmax(scaled, dim=-1)
-    weights = logprobs
-    if not may_stop and sampling.stop_ids:
+    weights = probabilities = scaled.softmax(-1)
+    if bans_stops := not may_stop and sampling.stop_ids:
         stops = torch.tensor(list(sampling.stop_ids), device=logits.device)
-        weights = logprobs.index_fill(1, stops, -torch.inf).log_softmax(-1)
+        weights = scaled.index_fill(1, stops, -torch.inf).softmax(-1)
     if sampling.temperature == 0:
         tokens = weights.argmax(-1, keepdim=True)
     else:
-        tokens = _pick(_cut(weights.exp(), sampling), draws)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+        tokens = _pick(_cut(weights, sampling), draws)
+    if bans_stops:  # beside a stop token, the others' probabilities can round to zero
+        return tokens[:, 0], scaled.log_softmax(-1).gather(1, tokens)[:, 0]
+    return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
 
 
 def _pick(weights: Tensor, draws: list[float]) -> Tensor:

@@ -6,6 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from xdapo.model.cpu_linear import product
+
+_CPU_CACHE_ROWS = 16
+
 
 def score_logits(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
     """The eager mode: autograd keeps several [tokens, vocabulary] tensors."""
@@ -28,8 +32,14 @@ def _chunks(tokens: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, temperatures: Tensor) -> Tensor:
-    return nn.functional.linear(hidden, weight, bias).float().div_(temperatures[:, None])
+def _logprobs(hidden: Tensor, weight: Tensor, bias: Tensor | None, temperatures: Tensor) -> Tensor:
+    logits = product(hidden, weight, bias).float().div_(temperatures[:, None])
+    return torch.log_softmax(logits, -1, out=logits)
+
+
+def _entropy(logp: Tensor) -> Tensor:
+    rows = _CPU_CACHE_ROWS if logp.is_cpu else len(logp)
+    return -torch.cat([block.exp().mul_(block).sum(-1) for block in logp.split(rows)])
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -45,10 +55,12 @@ class _ChunkedHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         entropy = torch.empty_like(logprobs)
+        ctx.last = []  # the last chunk's log-probs, which backward starts with
         for rows in _chunks(len(hidden), chunk_tokens):
-            logp = torch.log_softmax(_logits(hidden[rows], weight, bias, temperatures[rows]), -1)
+            ctx.last.clear()
+            ctx.last.append(logp := _logprobs(hidden[rows], weight, bias, temperatures[rows]))
             logprobs[rows] = logp.gather(1, targets[rows, None])[:, 0]
-            entropy[rows] = -logp.exp().mul_(logp).sum(-1)
+            entropy[rows] = _entropy(logp)
             del logp  # or it would live on beside the next chunk
         ctx.save_for_backward(hidden, weight, bias, targets, temperatures, entropy)
         ctx.chunk_tokens = chunk_tokens
@@ -64,12 +76,12 @@ class _ChunkedHead(torch.autograd.Function):
         if d_logprobs is None:
             d_logprobs = torch.zeros_like(entropy)
         d_hidden = torch.empty_like(hidden)
-        # Summed over the chunks in fp32, whatever the compute dtype.
-        is_frozen = not ctx.needs_input_grad[1]
-        d_weight = None if is_frozen else torch.zeros_like(weight, dtype=torch.float32)
+        # Even with no tokens there is a gradient, which FSDP expects of every rank.
+        d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] and not len(hidden) else None
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-        for rows in _chunks(len(hidden), ctx.chunk_tokens):
-            logp = torch.log_softmax(_logits(hidden[rows], weight, bias, temperatures[rows]), -1)
+        for rows in reversed(_chunks(len(hidden), ctx.chunk_tokens)):
+            arguments = hidden[rows], weight, bias, temperatures[rows]
+            logp = ctx.last.pop() if ctx.last else _logprobs(*arguments)
             # d logp[target] = onehot - p, and d entropy = -p * (logp + entropy).
             pull = (d_logprobs[rows] / temperatures[rows])[:, None]
             if d_entropy is None:
@@ -81,10 +93,15 @@ class _ChunkedHead(torch.autograd.Function):
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
-            d_hidden[rows] = d_logits @ weight
-            if d_weight is not None and weight.dtype == torch.float32:
-                d_weight.addmm_(d_logits.T, hidden[rows])
-            elif d_weight is not None:
-                d_weight += d_logits.T @ hidden[rows]
+            d_hidden[rows] = product(d_logits, weight.T)
+            if ctx.needs_input_grad[1]:
+                d_weight = _add_product(d_weight, d_logits.T, hidden[rows])
             del logp, d_logits
         return d_hidden, d_weight, d_bias, None, None, None  # autograd casts to the inputs' dtypes
+
+
+def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """The sum is in fp32, whatever the compute dtype."""
+    if total is None:
+        return (a @ b).float()
+    return total.addmm_(a, b) if a.dtype == total.dtype else total.add_(a @ b)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from xdapo.config import LoRA, PolicyLoss, Trainer
 from xdapo.errors import RunError
+from xdapo.model import cpu_linear
 from xdapo.model.lora import adapted_layers
 from xdapo.model.trunk import decoder_layers
 from xdapo.rollout import Floats, Generation, Rollout
@@ -93,6 +94,11 @@ class TrainWorker:
         self.policy.force_routes(None)  # the engine may run this very model
 
     def step(self, hand: Hand, lr: float) -> StepStats:
+        is_plain = self._config.compile  # the compiler chooses its own kernels
+        with cpu_linear.using({} if is_plain else cpu_linear.for_training(*self._policies)):
+            return self._step(hand, lr)
+
+    def _step(self, hand: Hand, lr: float) -> StepStats:
         stats = StepStats()
         every_pack = [pack for packs in hand for pack in packs or ()]
         stats.packs = sum(bool(pack.samples) for pack in every_pack)

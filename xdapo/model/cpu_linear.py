@@ -1,0 +1,92 @@
+"""Linear layers through oneDNN on a CPU, where torch's choice, MKL, is often a quarter slower."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+Forwards = dict[nn.Linear, Callable[[Tensor], Tensor]]
+
+_USUAL_ROWS = 64  # of an engine's step
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` with no gradient."""
+    if _gains(weight) and x.numel():
+        return _through_onednn(weight, bias, x)
+    return nn.functional.linear(x, weight, bias)
+
+
+def for_training(*models: nn.Module) -> Forwards:
+    return {layer: partial(_trained, layer) for model in models for layer in _plain_layers(model)}
+
+
+def for_generating(model: nn.Module) -> Forwards:
+    """With a copy of the weights in oneDNN's own layout, which is stale once they change.
+
+    A plain product makes that layout anew at each call, and with few rows that is most of its work.
+    """
+    pack, kernels = torch.ops.mkldnn._reorder_linear_weight, torch.ops.mkldnn
+    return {
+        layer: partial(_through_onednn, pack(layer.weight.detach(), _USUAL_ROWS), layer.bias)
+        for layer in _plain_layers(model)
+        if layer.weight.dtype == torch.float32 or kernels._is_mkldnn_bf16_supported()
+    }
+
+
+@contextmanager
+def using(forwards: Forwards) -> Iterator[None]:
+    for layer, forward in forwards.items():
+        vars(layer)["forward"] = forward
+    try:
+        yield
+    finally:
+        for layer in forwards:
+            del vars(layer)["forward"]
+
+
+def _plain_layers(model: nn.Module) -> list[nn.Linear]:
+    """Not subclasses or wrapped layers, which compute something of their own."""
+    if not torch.backends.mkldnn.is_available():
+        return []
+    layers = (layer for layer in model.modules() if type(layer) is nn.Linear)
+    return [layer for layer in layers if layer.weight.is_cpu and "forward" not in vars(layer)]
+
+
+def _gains(weight: Tensor) -> bool:
+    """Torch already gives bf16 to oneDNN."""
+    return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def _through_onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return output
+
+
+def _trained(layer: nn.Linear, x: Tensor) -> Tensor:
+    linear = _Linear.apply if _gains(layer.weight) else nn.functional.linear
+    output: Tensor = linear(x, layer.weight, layer.bias)
+    return output
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        rows = d_output.reshape(-1, len(weight))
+        return (
+            product(d_output, weight.T) if for_x else None,
+            rows.T @ x.reshape(-1, x.shape[-1]) if for_weight else None,  # oneDNN is no faster
+            rows.sum(0) if for_bias else None,
+        )
