@@ -202,6 +202,8 @@ def test_the_memory_estimate_follows_the_placement(monkeypatch):
     apart = estimate("schedule=disaggregated", "trainer.offload=true")
     assert apart.training["weights_and_optimizer"] == 0
     assert "trainer_at_rest" not in apart.generating
+    assert "packed_weights" not in plain.generating
+    assert estimate_memory(plan()).generating["packed_weights"] == 4 * count
 
 
 def test_a_model_that_cannot_fit_is_warned_of(check):

@@ -174,6 +174,13 @@ def test_tokens_are_drawn_with_the_right_frequencies(options, expected):
     assert set(counts) == {token for token in range(5) if expected[token]}
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_token_beside_an_overwhelming_stop_token_has_its_true_logprob(temperature):
+    sampling = Sampling(1, temperature, stop_ids=frozenset({0}))
+    tokens, logprobs = sample(torch.tensor([[300.0, 0, -90]]), [0.5], sampling, may_stop=False)
+    assert (tokens.item(), logprobs.item()) == (1, -300)
+
+
 def test_any_stop_id_ends_a_response_and_is_part_of_it_even_at_the_limit():
     batcher = make_batcher(make_model())
     [free] = run(batcher, [request(max_tokens=8)])

@@ -71,6 +71,9 @@ def test_even_lengths_take_what_arithmetic_says():
     synchronous = simulate(even, schedule=c.Synchronous(), **fields)
     assert synchronous["step_s"] == pytest.approx(decode[4] + 4 * 25 * 2 / 2 + 10)
     assert synchronous["trained_tokens_per_s"] == pytest.approx(80 / synchronous["step_s"])
+    with_forward = {"trainer": c.Trainer(updates=4), "loss": c.PolicyLoss(kl_coef=1), **fields}
+    slower = simulate(even, schedule=c.Synchronous(), **with_forward)
+    assert slower["step_s"] - synchronous["step_s"] == pytest.approx(100 * (3 / 4 + 1) / 3)
     overlapped = simulate(even, schedule=c.Disaggregated(), **fields)
     assert overlapped["step_s"] == pytest.approx(4 * 25 * 2 + 3)  # the trainer is the limit
     assert overlapped["engines_busy"] == pytest.approx(decode[8] / 203)

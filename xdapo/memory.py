@@ -55,6 +55,8 @@ def estimate_memory(plan: Plan) -> MemoryEstimate:
         sleeps = isinstance(engine, VLLM) and on_gpu
         if placement.is_colocated and not sleeps:
             training["engine_weights"] = generating["engine_weights"]
+    if not on_gpu and not isinstance(engine, VLLM) and not engine.quantization:
+        generating["packed_weights"] = parameters * width
     generating["one_request_cache"] = request
     full_cache = request * engine.max_requests
     return MemoryEstimate(parameters, training, generating, full_cache, _available(plan))

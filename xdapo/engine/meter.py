@@ -1,6 +1,6 @@
 """Fits what an engine's steps cost, for `xdapo simulate`."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +10,20 @@ from xdapo.engine.job import Job
 Moments = NDArray[np.float64]  # sums of products of a step's sizes and, last, its seconds
 
 _TERMS = ("decode_s", "sequence_s", "cached_token_s", "prefill_token_s")
+_JOBS_A_STEP = 256  # on average, the most that it walks through while the engine waits
 
 
 class Meter:
     def __init__(self) -> None:
         self.moments: Moments = np.zeros((len(_TERMS) + 1,) * 2)
+        self._passed = 0  # steps since the last that counted
 
-    def add(self, jobs: Iterable[Job], seconds: float) -> None:
+    def add(self, jobs: Sequence[Job], seconds: float) -> None:
         """After a step, with all the jobs that the engine held in it."""
+        self._passed += 1
+        if self._passed * _JOBS_A_STEP < len(jobs):
+            return
+        self._passed = 0
         running = [job for job in jobs if job.ids and job.request.group >= 0]  # not evaluation
         new = [job.request for job in running if len(job.ids) == 1]
         prompts = {request.group: len(request.prompt) for request in new}

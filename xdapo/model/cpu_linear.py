@@ -68,15 +68,17 @@ def _through_onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
 
 
 def _trained(layer: nn.Linear, x: Tensor) -> Tensor:
-    linear = _Linear.apply if _gains(layer.weight) else nn.functional.linear
-    output: Tensor = linear(x, layer.weight, layer.bias)
-    return output
+    if not _gains(layer.weight):
+        return nn.functional.linear(x, layer.weight, layer.bias)
+    # Reshaped out here: a view made inside the function could not be changed in place.
+    rows: Tensor = _Linear.apply(x.reshape(-1, layer.in_features), layer.weight, layer.bias)
+    return rows.view(*x.shape[:-1], layer.out_features)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return product(x, weight, bias)
 
     @staticmethod
@@ -84,9 +86,8 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
-        rows = d_output.reshape(-1, len(weight))
         return (
             product(d_output, weight.T) if for_x else None,
-            rows.T @ x.reshape(-1, x.shape[-1]) if for_weight else None,  # oneDNN is no faster
-            rows.sum(0) if for_bias else None,
+            d_output.T @ x if for_weight else None,  # oneDNN is no faster
+            d_output.sum(0) if for_bias else None,
         )

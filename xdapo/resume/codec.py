@@ -1,7 +1,7 @@
 """Groups and rollouts as records. Arrays are their little-endian bytes."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ def encode_progress(rollout: Rollout, start: int = 0, routed: int = 0) -> Record
         **{name: _view(getattr(rollout, name)[start:], kind) for name, kind in _ARRAYS.items()},
         "versions": list(rollout.versions),
         "finish": rollout.finish,
-        "verdict": verdict and asdict(replace(verdict, parts=dict(verdict.parts))),
+        "verdict": verdict and vars(verdict) | {"parts": dict(verdict.parts)},
         "error": rollout.error,
     }
     if replies := [reply for reply in rollout.replies if reply.start >= start]:

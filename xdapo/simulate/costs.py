@@ -7,6 +7,8 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from xdapo.config.base import Section
 
+FORWARD_SHARE = 1 / 3  # of a trained token's cost
+
 
 class Costs(Section):
     """The defaults are estimates for a 7B model on H100s, not measurements."""
@@ -27,17 +29,18 @@ def measured_costs(steps: list[dict[str, Any]]) -> Costs:
     """From a run's metrics. They do not show how much an engine could have held."""
 
     def total(key: str) -> float:
-        return float(sum(row[key] for row in steps))
+        return float(sum(row.get(key, 0) for row in steps))
 
     engine = {key[5:]: value for key, value in steps[-1].items() if key.startswith("cost/")}
     trainers = steps[-1]["train/ranks"]
     passes_s = total("time/train_s") - total("time/optimizer_s")
+    tokens = total("train/tokens") + FORWARD_SHARE * total("train/forward_tokens")
     load_s = fmean(row["time/load_s"] for row in steps)
     return Costs(
         **engine,
         sequences=10**9,
         cached_tokens=10**15,
-        train_token_s=passes_s * trainers / max(total("train/tokens"), 1),
+        train_token_s=passes_s * trainers / max(tokens, 1),
         update_s=total("time/optimizer_s") * trainers / max(total("train/updates"), 1),
         colocated_load_s=load_s,
         disaggregated_load_s=load_s,

@@ -16,7 +16,7 @@ from xdapo.cluster.placement import Placement
 from xdapo.config import Experiment
 from xdapo.data.sampler import ProblemSampler
 from xdapo.rollout import Fate, Finish, Group, Ids, Outcome, Problem, Rollout, Verdict
-from xdapo.simulate.costs import Costs
+from xdapo.simulate.costs import FORWARD_SHARE, Costs
 from xdapo.simulate.engine import Sequence, VirtualEngine
 from xdapo.simulate.workload import Workload
 
@@ -182,8 +182,10 @@ class Simulation:
             for group in batch
             if runs_all or len({verdict.reward for _, verdict in group.verdicts()}) > 1
         )
-        work = tokens * costs.train_token_s + experiment.trainer.updates * costs.update_s
-        return work * experiment.trainer.passes / self._placement.trainers
+        updates, passes = min(experiment.trainer.updates, len(batch)), experiment.trainer.passes
+        forward = 1 - 1 / updates + bool(experiment.loss.kl_coef)
+        work = tokens * (passes + FORWARD_SHARE * forward) * costs.train_token_s
+        return (work + updates * passes * costs.update_s) / self._placement.trainers
 
     def _length_bias(self) -> float:
         """Against a schedule that trains on the first attempt at every draw that is kept."""

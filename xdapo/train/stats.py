@@ -36,6 +36,7 @@ class StepStats:
         self.skipped = 0
         self.packs = 0
         self.tokens = 0  # in those packs, for each pass
+        self.forward_tokens = 0  # run with no gradient, for old and reference log-probs
         self.optimizer_s = 0.0
         self.sums: defaultdict[str, float] = defaultdict(float)
         self.counts: defaultdict[str, int] = defaultdict(int)
@@ -83,6 +84,7 @@ def step_metrics(hands: list[StepStats]) -> dict[str, float | None]:
         "train/skipped_updates": hands[0].skipped,
         "train/packs": sum(hand.packs for hand in hands),
         "train/tokens": sum(hand.tokens for hand in hands),
+        "train/forward_tokens": sum(hand.forward_tokens for hand in hands),
         "time/optimizer_s": max(hand.optimizer_s for hand in hands),
         "train/loss": mean([part.loss for part in every_part], len(updates)),
         "train/grad_norm": mean([parts[0].grad_norm for parts in updates], len(updates)),

@@ -113,6 +113,7 @@ class TrainWorker:
             with torch.no_grad():
                 later = [pack for packs in hand[1:] for pack in packs or ()]
                 old = {pack: self.policy(self._begin(pack)) for pack in later}
+            stats.forward_tokens = sum(pack.tokens for pack in [*kl_packs, *later])
             for packs in hand * self._config.passes:
                 if packs is None:
                     stats.skipped += 1
