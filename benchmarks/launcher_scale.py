@@ -1,23 +1,24 @@
 """What a step costs the launcher at the full recipe's size, and at ten times its rollouts.
 
-    python benchmarks/launcher_scale.py [--ranks 8]
+    python benchmarks/launcher_scale.py
 
 The real producer, buffer, journal and dealer run against an engine and a judger that take no time.
 A step trains 512 x 16 long-tailed responses of up to 8,192 tokens; 46% of the groups are kept, and
 each response is interrupted once. Making text, for the judger and the samples, is not included.
+The two sizes take turns, the smaller for ten times the steps, and the first step is left out.
 """
 
-import argparse
 import asyncio
 import json
-import multiprocessing
 import random
+import sys
 import tempfile
-import time
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import psutil
+from turns import Side, take_turns, tell_parent
 
 from xdapo import config as c
 from xdapo.agent.loop import SingleTurn
@@ -31,7 +32,7 @@ from xdapo.rollout import Finish, Generation, Problem, Verdict
 from xdapo.train.dealer import Dealer
 from xdapo.train.samples import plan_batch
 
-MAX_TOKENS, PACK_TOKENS, STEPS = 8192, 32768, 3
+MAX_TOKENS, PACK_TOKENS, RANKS = 8192, 32768, 8
 
 
 class InstantEngine:
@@ -61,10 +62,10 @@ async def judge(problem, rollout):
     rollout.verdict = Verdict(float(correct), correct)
 
 
-async def run(prompts, ranks, folder):
+async def run(prompts, steps, folder):
     experiment = c.Experiment(
         name="scale",
-        steps=STEPS,
+        steps=steps,
         sampler=c.Sampler(prompts=prompts, samples=16, max_tokens=MAX_TOKENS),
         schedule=c.Colocated(oversample=0.8),
         trainer=c.Trainer(updates=16, pack_tokens=PACK_TOKENS),
@@ -77,52 +78,39 @@ async def run(prompts, ranks, folder):
     producer = Producer(
         buffer, InstantEngine(buffer), SingleTurn(Sampling(MAX_TOKENS)), judge, journal
     )
-    empty, seconds = process.memory_info().rss, []
-    for step in range(1, STEPS + 1):
-        started = time.perf_counter()
+    empty = process.memory_info().rss
+    for step in range(1, steps + 1):
+        tell_parent("begin")
         journal.begin(step, {})
         groups = await producer.next_batch()
         await producer.pause()
         batch = plan_batch(groups, experiment.loss, 16, lr=0)
-        hands = Dealer(experiment, 3584, True, ranks).deal(batch)
+        hands = Dealer(experiment, 3584, True, RANKS).deal(batch)
         record = producer.finish_step()
         snapshot = buffer.state(), [encode_group(group) for group in buffer.pending()]
-        seconds.append(time.perf_counter() - started)
         memory = process.memory_info().rss - empty
         held = sum(g.tokens for g in [*buffer.pending(), *(s.group for s in record.settled)])
+        work = np.array([[pack.work for packs in hand for pack in packs] for hand in hands])
+        balance = work.mean() / work.max(0).mean()
+        tell_parent("end", gb=memory / 1e9, bytes_a_token=memory / held, ranks_busy=balance)
         [packed] = Dealer(experiment, 3584, True).deal(batch)
         fill = np.mean([pack.tokens for packs in packed for pack in packs]) / PACK_TOKENS
-        work = np.array([[pack.work for packs in hand for pack in packs] for hand in hands])
+        tell_parent("figures", packs_full=fill)
         journal.path(step).unlink()
         del groups, batch, hands, packed, record, snapshot
     await producer.close()
-    return {
-        "rollouts": prompts * 16,
-        "step_s": round(max(seconds[1:]), 2),
-        "gb": round(memory / 1e9, 2),
-        "bytes_a_token": round(memory / held, 1),
-        "packs_full": round(fill, 3),
-        f"{ranks}_ranks_busy": round(work.mean() / work.max(0).mean(), 3),
-    }
-
-
-def measure(prompts, ranks):
-    with tempfile.TemporaryDirectory() as folder:
-        return asyncio.run(run(prompts, ranks, folder))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=8)
-    ranks, results = parser.parse_args().ranks, []
-    for prompts in (512, 5120):
-        with multiprocessing.Pool(1) as pool:  # so that each has its memory to itself
-            results.append(pool.apply(measure, (prompts, ranks)))
-        print(json.dumps(results[-1]), flush=True)
-    print(
-        json.dumps({key: round(results[1][key] / results[0][key], 1) for key in ("step_s", "gb")})
-    )
+    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
+        sizes = {512: (21, small), 5120: (3, large)}
+        sides = [Side(__file__, 2, prompts=n, steps=s, folder=f) for n, (s, f) in sizes.items()]
+        take_turns(sides)
+    rows = [{key: fmean(s[key] for s in side.steps[1:]) for key in side.steps[0]} for side in sides]
+    for prompts, row in zip(sizes, rows, strict=True):
+        print(json.dumps({"rollouts": prompts * 16} | {k: round(v, 3) for k, v in row.items()}))
+    print(json.dumps({key: round(rows[1][key] / rows[0][key], 1) for key in ("s", "gb")}))
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(run(**json.loads(sys.argv[1]))) if sys.argv[1:] else main()

@@ -1,228 +1,127 @@
-"""Seconds a step of xdapo and of TRL's GRPOTrainer on the same workload, in one run.
+"""xdapo beside TRL's GRPOTrainer on the workload of trl_sides.py, in one run.
 
-    pip install ".[bench]" && python benchmarks/versus_trl.py [--steps 2]
+    python benchmarks/versus_trl.py step        seconds a step and peak memory, at one update a step
+    python benchmarks/versus_trl.py accuracy    seconds to 65% on held-out problems, for three seeds
 
-Both train SmolLM2-135M-Instruct in fp32 on the CPU, on the same one-step word problems (numbers up
-to 40) in the same order: 8 prompts x 8 samples of up to 48 tokens at temperature 1, the same
-rewards with an overlong buffer of 24, the DAPO loss, one AdamW update a step at 2e-5, and no
-dynamic sampling. Loading and saving are not timed.
-
-A shared machine's speed drifts from minute to minute, so the two processes take turns of a few
-seconds, each suspended during the other's, and a step's time is the sum of its own turns.
+The two processes take turns, and a step's time is the sum of its own. Loading, saving and
+evaluating are not timed. One evaluator scores both sides' weights after each step.
 """
 
 import argparse
 import json
-import operator
-import random
-import resource
-import select
-import signal
-import subprocess
+import math
 import sys
 import tempfile
-import time
+from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
+
+import numpy as np
+import torch
+import trl_sides
+from turns import Side, take_turns
 
 from xdapo import config as c
-from xdapo.cli import prefer_huge_pages
-from xdapo.config.loading import LoadedConfig
-from xdapo.data.demo import tell
-from xdapo.data.problems import read_problems
-from xdapo.data.sampler import ProblemSampler
+from xdapo.engine.copies import EmbeddedCopy
+from xdapo.engine.job import Job
+from xdapo.engine.protocol import Request, Sampling
 from xdapo.judge.extract import last_number
-from xdapo.judge.scorer import overlong_penalty
+from xdapo.model.source import find_model
+from xdapo.rollout import Finish
 
-TARGET = 2.0
-TRL_MICRO_BATCH = 16
-TURN_S = {"xdapo": 2.0, "trl": 2.0 * TARGET}  # so that both end at about the same time
-
-
-def tell_parent(message):
-    print(f"\n@{json.dumps(message)}", flush=True)
+SPEEDUP, MEMORY, ACCURACY = 3.0, 0.7, 0.65
+TURN_S = {"xdapo": 2.0, "trl": 2.0 * SPEEDUP}  # so that both end at about the same time
 
 
-def write_problems(path):
-    rng, signs = random.Random(0), {"+": operator.add, "-": operator.sub, "*": operator.mul}
-    with path.open("w") as file:
-        for _ in range(500):
-            sign, (b, a) = rng.choice(list(signs)), sorted(rng.sample(range(2, 41), 2))
-            answer = signs[sign](a, b)
-            question = tell((sign, a, b, answer), rng)
-            print(json.dumps({"question": question, "answer": answer}), file=file)
-    return path
-
-
-def workload(steps, folder):
-    return c.Experiment(
-        name="versus_trl",
-        steps=steps,
-        work_dir=folder,
-        model=c.Model(path="HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32"),
-        data=c.Data(
-            train=write_problems(Path(folder, "problems.jsonl")),
-            system="Solve the problem.",
-            max_prompt_tokens=64,
-        ),
-        resources=c.Resources(device="cpu"),
-        engine=c.Embedded(max_requests=64),
-        sampler=c.Sampler(prompts=8, samples=8, max_tokens=48, temperature=1.0),
-        schedule=c.Synchronous(),
-        filter=None,
-        judger=c.MathJudger(extract="last_number"),
-        overlong=c.Overlong(buffer_tokens=24),
-        loss=c.PolicyLoss(dual_clip=None, tis_cap=None),
-        trainer=c.Trainer(lr=2e-5, pack_tokens=2048, activation_checkpointing=False),
-        evaluator=None,
+def accuracy(weights=None):
+    """Greedy. A response that is cut off is wrong."""
+    source = find_model(c.Model(path=trl_sides.MODEL))
+    own = replace(source, path=str(weights or source.path))
+    sampling = Sampling(trl_sides.MAX_TOKENS, temperature=0, stop_ids=source.stop_ids)
+    jobs = {}
+    for number, row in enumerate(trl_sides.problems()[1]):
+        turns = {"system": trl_sides.SYSTEM, "user": row["question"]}
+        messages = [{"role": role, "content": text} for role, text in turns.items()]
+        encoded = source.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        prompt = np.array(encoded["input_ids"], np.int32)
+        jobs[Job(Request(prompt, prompt[:0], sampling, 0, number))] = str(row["answer"])
+    model, config = own.load_weights(torch.device("cpu")), c.Embedded(max_requests=len(jobs))
+    batcher = EmbeddedCopy(model, config, 64 + trl_sides.MAX_TOKENS, source.decode).batcher
+    batcher.step(list(jobs))
+    while not all(job.finish for job in jobs):
+        batcher.step([])
+    return fmean(
+        job.finish is Finish.STOP and last_number(source.decode(job.ids)) == gold
+        for job, gold in jobs.items()
     )
 
 
-def run_xdapo(experiment):
-    prefer_huge_pages()  # as its command line does
-    from xdapo.agent.producer import Producer
-    from xdapo.pipeline import train
-    from xdapo.run import Run
+def race(settings):
+    """Each side's steps."""
 
-    def announcing(method, message):
-        return lambda *args: tell_parent(message) or method(*args)
+    def evaluate(side):
+        name = sides[side]
+        side.steps[-1]["accuracy"] = round(accuracy(Path(folders[name], "weights")), 3)
+        side.is_done = side.steps[-1]["accuracy"] >= ACCURACY
+        print(name, side.steps[-1], file=sys.stderr, flush=True)
 
-    Producer.next_batch = announcing(Producer.next_batch, "begin")
-    Run.finish_step = announcing(Run.finish_step, "end")
-    train(LoadedConfig(experiment, None, []))
-    lengths, mixed = [], []
-    for path in sorted(Path(experiment.work_dir, "samples").iterdir()):
-        samples = [json.loads(line) for line in path.read_text().splitlines()]
-        lengths.append(fmean(sample["tokens"] for sample in samples))
-        rewards = [group for group, _ in {(s["group"], s["reward"]) for s in samples}]
-        mixed.append(len({group for group in rewards if rewards.count(group) > 1}))
-    return {"mean_response_tokens": lengths, "groups_with_an_advantage": mixed}
-
-
-def run_trl(experiment):
-    from datasets import Dataset
-    from transformers import AutoTokenizer, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    sampler, settings = experiment.sampler, experiment.trainer
-    draws = ProblemSampler(
-        read_problems(experiment.data.train, experiment.data), sampler, experiment.seed, None
-    )
-    problems = [draws.draw().problem for _ in range(experiment.steps * sampler.prompts)]
-    stop = AutoTokenizer.from_pretrained(experiment.model.path).eos_token_id
-    lengths = []
-
-    def reward(completions, completion_ids, answer, **_):
-        lengths.append(fmean(map(len, completion_ids)))
-        return [
-            (1.0 if ids[-1] == stop and last_number(text[0]["content"]) == gold else -1.0)
-            + overlong_penalty(experiment.overlong, len(ids), sampler.max_tokens)
-            for text, ids, gold in zip(completions, completion_ids, answer, strict=True)
-        ]
-
-    class Stopwatch(TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            tell_parent("begin")
-
-        def on_step_end(self, *_, **__):
-            tell_parent("end")
-
-    arguments = GRPOConfig(
-        output_dir=experiment.work_dir,
-        max_steps=experiment.steps,
-        per_device_train_batch_size=TRL_MICRO_BATCH,
-        gradient_accumulation_steps=sampler.prompts * sampler.samples // TRL_MICRO_BATCH,
-        num_generations=sampler.samples,
-        max_completion_length=sampler.max_tokens,
-        temperature=sampler.temperature,
-        loss_type="dapo",
-        epsilon=experiment.loss.clip_low,
-        epsilon_high=experiment.loss.clip_high,
-        beta=0.0,
-        learning_rate=settings.lr,
-        lr_scheduler_type="constant",
-        adam_beta2=settings.betas[1],
-        weight_decay=settings.weight_decay,
-        # TRL's defaults of bf16 and checkpointing are both slower on a CPU.
-        bf16=False,
-        gradient_checkpointing=False,
-        model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        shuffle_dataset=False,
-        save_strategy="no",
-        report_to="none",
-    )
-    data = Dataset.from_list([{"prompt": p.messages, "answer": p.answer} for p in problems])
-    GRPOTrainer(
-        model=experiment.model.path,
-        reward_funcs=reward,
-        args=arguments,
-        train_dataset=data,
-        callbacks=[Stopwatch()],
-    ).train()
-    return {"mean_response_tokens": lengths}
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {name: tempfile.mkdtemp(dir=scratch) for name in settings}
+        sides = {
+            Side(trl_sides.__file__, TURN_S[name], side=name, folder=folders[name], **own): name
+            for name, own in settings.items()
+        }
+        take_turns(sides, evaluate)
+    steps = {name: side.steps for side, name in sides.items()}
+    print(json.dumps({"settings": settings, **steps}), flush=True)
+    return steps
 
 
-def work(name, steps):
-    with tempfile.TemporaryDirectory() as folder:
-        report = {"xdapo": run_xdapo, "trl": run_trl}[name](workload(steps, folder))
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    tell_parent({**report, "peak_gb": round(peak / 1e9, 2)})
+def compare_steps(args):
+    shared = {"steps": args.steps or 2, "seed": 0, "updates": 1, "dynamic_sampling": False}
+    shared |= {"exports": False, "micro_batch": args.micro_batch}
+    ours, theirs = race(dict.fromkeys(TURN_S, shared)).values()
+    speedup = sum(step["s"] for step in theirs) / sum(step["s"] for step in ours)
+    memory = ours[-1]["peak_gb"] / theirs[-1]["peak_gb"]
+    print(json.dumps({"speedup": round(speedup, 2), "memory": round(memory, 2)}))
+    return speedup >= SPEEDUP and memory <= MEMORY
 
 
-class Side:
-    """A process that runs only during its turns, with a clock that does the same."""
-
-    def __init__(self, name, steps):
-        command = [sys.executable, __file__, "--side", name, "--steps", str(steps)]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0)
-        self.process.send_signal(signal.SIGSTOP)
-        self.clock, self.began, self.result = 0.0, 0.0, {"step_s": []}
-
-    def take_turn(self, seconds):
-        self.process.send_signal(signal.SIGCONT)
-        started = time.perf_counter()
-        while (left := started + seconds - time.perf_counter()) > 0:
-            if select.select([self.process.stdout], [], [], left)[0]:
-                if not (line := self.process.stdout.readline()):
-                    self.process.wait()
-                    break
-                if line.startswith(b"@"):
-                    self.hear(json.loads(line[1:]), self.clock + time.perf_counter() - started)
-        self.process.send_signal(signal.SIGSTOP)
-        self.clock += time.perf_counter() - started
-
-    def hear(self, message, now):
-        if message == "begin":
-            self.began = now
-        elif message == "end":
-            self.result["step_s"].append(round(now - self.began, 1))
-        else:
-            self.result |= message
+def compare_time_to_accuracy(args):
+    print(json.dumps({"accuracy_at_the_start": round(accuracy(), 3)}), flush=True)
+    shared = {"steps": args.steps or 16, "exports": True, "micro_batch": args.micro_batch}
+    schedules = {
+        "xdapo": {"updates": args.updates, "dynamic_sampling": args.dynamic_sampling},
+        "trl": {"updates": args.trl_updates, "dynamic_sampling": False},  # it has none
+    }
+    seconds = {name: [] for name in args.sides}
+    for seed in args.seeds:
+        raced = race({name: {**shared, **schedules[name], "seed": seed} for name in seconds})
+        for name, steps in raced.items():
+            has_arrived = steps[-1]["accuracy"] >= ACCURACY
+            seconds[name].append(round(sum(s["s"] for s in steps)) if has_arrived else math.inf)
+    print(json.dumps({"seconds_by_seed": seconds}))
+    if len(seconds) == 1:
+        return True
+    sooner = median(seconds["trl"]) / median(seconds["xdapo"])
+    print(json.dumps({"times_sooner": round(sooner, 2)}))
+    return sooner >= SPEEDUP
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument("--side", choices=list(TURN_S), help=argparse.SUPPRESS)
+    parser.add_argument("figure", choices=["step", "accuracy"], nargs="?", default="step")
+    parser.add_argument("--steps", type=int, help="2 for step, and at most 16 for accuracy")
+    parser.add_argument("--micro-batch", type=int, default=16, help="TRL's")
+    group = parser.add_argument_group("for accuracy")
+    group.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    group.add_argument("--sides", choices=TURN_S, nargs="+", default=list(TURN_S))
+    group.add_argument("--updates", type=int, default=4, help="xdapo's, for each batch")
+    group.add_argument("--trl-updates", type=int, choices=[1, 2, 4, 8], default=4)
+    group.add_argument("--dynamic-sampling", action="store_true")
     args = parser.parse_args()
-    if args.side:
-        return work(args.side, args.steps)
-    sides = {name: Side(name, args.steps) for name in TURN_S}
-    try:
-        while running := [name for name, side in sides.items() if side.process.poll() is None]:
-            for name in running:
-                sides[name].take_turn(TURN_S[name])
-                if sides[name].process.returncode:
-                    return f"the {name} side failed"
-    finally:
-        for side in sides.values():
-            side.process.kill()
-    results = {name: side.result for name, side in sides.items()}
-    speedup = fmean(results["trl"]["step_s"]) / fmean(results["xdapo"]["step_s"])
-    print(json.dumps({**results, "speedup": round(speedup, 2)}))
-    return 0 if speedup >= TARGET else 1
+    compare = compare_steps if args.figure == "step" else compare_time_to_accuracy
+    return 0 if compare(args) else 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,178 @@
+"""The workload of versus_trl.py, and the process that trains it with xdapo or with TRL.
+
+SmolLM2-135M-Instruct in fp32 on the CPU, on one-step word problems (numbers up to 40) in the same
+order: 8 prompts x 8 samples of up to 48 tokens at temperature 1, the same rewards with an overlong
+buffer of 24, the DAPO loss, and AdamW at 2e-5.
+"""
+
+import json
+import operator
+import random
+import resource
+import sys
+from pathlib import Path
+from statistics import fmean
+
+from turns import tell_parent
+
+from xdapo import config as c
+from xdapo.cli import prefer_huge_pages
+from xdapo.config.loading import LoadedConfig
+from xdapo.data.demo import tell
+from xdapo.data.problems import read_problems
+from xdapo.data.sampler import ProblemSampler
+from xdapo.judge.extract import last_number
+from xdapo.judge.scorer import overlong_penalty
+
+MODEL, SYSTEM, MAX_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "Solve the problem.", 48
+SIGNS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+
+def problems():
+    """500 to train on, and 96 whose sums are in none of those."""
+    rng, sums, train, held_out = random.Random(0), set(), [], []
+    while len(held_out) < 96:
+        sign, (b, a) = rng.choice(list(SIGNS)), sorted(rng.sample(range(2, 41), 2))
+        answer = SIGNS[sign](a, b)
+        row = {"question": tell((sign, a, b, answer), rng), "answer": answer}
+        if len(train) < 500:
+            train.append(row)
+        elif (sign, a, b) not in sums:
+            held_out.append(row)
+        sums.add((sign, a, b))
+    return train, held_out
+
+
+def workload(folder, steps, seed, updates, dynamic_sampling):
+    path = Path(folder, "problems.jsonl")
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in problems()[0]))
+    return c.Experiment(
+        name="versus_trl",
+        steps=steps,
+        seed=seed,
+        work_dir=Path(folder, "run"),
+        model=c.Model(path=MODEL, dtype="float32"),
+        data=c.Data(train=path, system=SYSTEM, max_prompt_tokens=64),
+        resources=c.Resources(device="cpu"),
+        engine=c.Embedded(max_requests=64),
+        sampler=c.Sampler(prompts=8, samples=8, max_tokens=MAX_TOKENS, temperature=1.0),
+        schedule=c.Synchronous(),
+        filter=c.DynamicSampling(on_exhausted="train") if dynamic_sampling else None,
+        judger=c.MathJudger(extract="last_number"),
+        overlong=c.Overlong(buffer_tokens=24),
+        loss=c.PolicyLoss(dual_clip=None, tis_cap=None, chunk_tokens=768),
+        trainer=c.Trainer(
+            lr=2e-5, updates=updates, pack_tokens=768, activation_checkpointing=False
+        ),
+        evaluator=None,
+    )
+
+
+def end_step(length):
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak *= 1 if sys.platform == "darwin" else 1024
+    tell_parent("end", response_tokens=round(length, 1), peak_gb=round(peak / 1e9, 2))
+
+
+def run_xdapo(experiment, export, **_):
+    prefer_huge_pages()  # as its command line does
+    from xdapo.agent.producer import Producer
+    from xdapo.pipeline import train
+    from xdapo.run import Run
+
+    next_batch, finish_step = Producer.next_batch, Run.finish_step
+
+    async def finish(run, batch, metrics):
+        lengths = [len(r.ids) for group in run.buffer.record.judged for r in group.rollouts]
+        await finish_step(run, batch, metrics)
+        end_step(fmean(lengths))
+        if export:
+            await run.devices.trainer.export(export)
+            tell_parent("saved")
+
+    Producer.next_batch = lambda producer: tell_parent("begin") or next_batch(producer)
+    Run.finish_step = finish
+    train(LoadedConfig(experiment, None, []))
+
+
+def run_trl(experiment, export, micro_batch):
+    from datasets import Dataset
+    from transformers import AutoTokenizer, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    sampler, settings = experiment.sampler, experiment.trainer
+    draws = ProblemSampler(
+        read_problems(experiment.data.train, experiment.data), sampler, experiment.seed, None
+    )
+    drawn = [draws.draw().problem for _ in range(experiment.steps * sampler.prompts)]
+    stop, lengths = AutoTokenizer.from_pretrained(MODEL).eos_token_id, []
+
+    def reward(completions, completion_ids, answer, **_):
+        lengths.append(fmean(map(len, completion_ids)))
+        return [
+            (1.0 if ids[-1] == stop and last_number(text[0]["content"]) == gold else -1.0)
+            + overlong_penalty(experiment.overlong, len(ids), sampler.max_tokens)
+            for text, ids, gold in zip(completions, completion_ids, answer, strict=True)
+        ]
+
+    class Stopwatch(TrainerCallback):
+        """TRL's steps are updates."""
+
+        def on_step_begin(self, _, state, *__, **___):
+            if state.global_step % settings.updates == 0:
+                tell_parent("begin")
+
+        def on_step_end(self, _, state, *__, model, **___):
+            if state.global_step % settings.updates == 0:
+                end_step(lengths[-1])
+                if export:
+                    model.save_pretrained(export)
+                    tell_parent("saved")
+
+    responses = sampler.prompts * sampler.samples
+    micro_batch = min(micro_batch, responses // settings.updates)
+    arguments = GRPOConfig(
+        output_dir=str(experiment.work_dir),
+        seed=experiment.seed,
+        max_steps=experiment.steps * settings.updates,
+        per_device_train_batch_size=micro_batch,
+        steps_per_generation=responses // micro_batch,
+        gradient_accumulation_steps=responses // micro_batch // settings.updates,
+        num_generations=sampler.samples,
+        max_completion_length=sampler.max_tokens,
+        temperature=sampler.temperature,
+        loss_type="dapo",
+        epsilon=experiment.loss.clip_low,
+        epsilon_high=experiment.loss.clip_high,
+        beta=0.0,
+        learning_rate=settings.lr,
+        lr_scheduler_type="constant",
+        adam_beta2=settings.betas[1],
+        weight_decay=settings.weight_decay,
+        # TRL's defaults of bf16 and checkpointing are both slower on a CPU.
+        bf16=False,
+        gradient_checkpointing=False,
+        model_init_kwargs={"dtype": "float32"},
+        use_cpu=True,
+        shuffle_dataset=False,
+        save_strategy="no",
+        report_to="none",
+    )
+    data = Dataset.from_list([{"prompt": p.messages, "answer": p.answer} for p in drawn])
+    GRPOTrainer(
+        model=MODEL,
+        reward_funcs=reward,
+        args=arguments,
+        train_dataset=data,
+        callbacks=[Stopwatch()],
+    ).train()
+
+
+def main(side, folder, exports, micro_batch, **settings):
+    export = Path(folder, "weights") if exports else None
+    run = {"xdapo": run_xdapo, "trl": run_trl}[side]
+    run(workload(folder, **settings), export, micro_batch=micro_batch)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
