@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from xdapo import Verdict
 from xdapo import config as c
 from xdapo.cli import run_command
 from xdapo.cluster.placement import place
-from xdapo.engine.meter import fitted_costs
+from xdapo.engine.job import Job
+from xdapo.engine.meter import Meter, fitted_costs
+from xdapo.engine.protocol import Request, Sampling
 from xdapo.simulate.costs import Costs
 from xdapo.simulate.engine import Sequence, VirtualEngine
 from xdapo.simulate.run import Simulation
@@ -95,9 +98,34 @@ def test_the_fit_finds_known_costs_and_gives_none_below_zero():
     sizes = np.random.default_rng(0).integers([1, 1, 0, 0], [2, 99, 10**5, 999], (50, 4))
     for costs in ([7e-3, 3e-5, 2e-8, 3e-5], [7e-3, 3e-5, -2e-9, 3e-5]):
         rows = np.column_stack([sizes, sizes @ costs])
-        fit = list(fitted_costs(rows.T @ rows).values())
+        (meter := Meter()).moments = rows.T @ rows
+        *fit, _ = fitted_costs([meter]).values()
         assert fit == pytest.approx(np.maximum(costs, 0), rel=1e-6 if min(costs) > 0 else 0.05)
-    assert set(fitted_costs(np.zeros((5, 5))).values()) == {0}
+    assert set(fitted_costs([]).values()) == {0, None}
+
+
+def test_the_meter_leaves_evaluations_out_and_sees_when_an_engine_is_full():
+    def job(group, made):
+        return Job(Request(np.zeros(5), np.zeros(0), Sampling(9), 0, group), ids=[1] * made)
+
+    meter = Meter()
+    meter.add([job(-1, 2), job(0, 2)], 1)
+    assert not meter.moments.any()
+    meter.add([job(0, 1), job(1, 1), job(2, 0)], 1)  # it may only be prefilling in parts
+    assert fitted_costs([meter])["cost/sequences"] is None
+    meter.add([job(0, 2), job(2, 0)], 1)
+    assert fitted_costs([meter])["cost/sequences"] == 2
+
+
+def test_the_limit_and_the_penalty_decide_which_groups_are_kept_and_trained():
+    def busy(verdict, max_tokens, **fields):
+        workload = Workload(5, lambda *_: [(4, verdict), (10, verdict)])
+        sampler = c.Sampler(prompts=4, samples=2, max_tokens=max_tokens)
+        return simulate(workload, sampler=sampler, filter=None, **fields)["trainer_busy"] > 0
+
+    right, wrong = Verdict(1, True), Verdict(-1, False)
+    assert [busy(right, 12), busy(right, 8), busy(wrong, 8)] == [False, True, False]
+    assert busy(wrong, 12, overlong=c.Overlong(buffer_tokens=4))
 
 
 def test_the_command_says_that_it_simulates_and_takes_a_runs_responses_and_costs(project, capsys):
@@ -109,7 +137,15 @@ def test_the_command_says_that_it_simulates_and_takes_a_runs_responses_and_costs
     report, last = json.loads(capsys.readouterr().out), lines("metrics.jsonl")[-1]
     assert report["simulated"] and report["mean_tokens"] <= 5 and report["step_s"] > 18
     assert report["costs"]["decode_s"] == last["cost/decode_s"]
-    assert sum(value for key, value in last.items() if key.startswith("cost/")) > 0
+    assert sum(value or 0 for key, value in last.items() if key.startswith("cost/")) > 0
+    assert run_command([*like, "sampler.max_tokens=40"]) == 0
+    assert "so none is longer" in capsys.readouterr().err
+    stored = Path("runs/tiny/config.json")
+    for size in ("full", "small"):
+        stored.write_text(json.dumps(json.loads(stored.read_text()) | {"size": f"{size} size"}))
+        config = str(CONFIGS / "dapo_math_async.py")
+        assert run_command(["simulate", config, *like[2:], "--steps=1", "sampler.prompts=16"]) == 0
+        assert f"{size} size" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from xdapo.cluster.link import Link
 from xdapo.cluster.transfer import Manifest, receive
 from xdapo.config import VLLM
 from xdapo.engine.copies import EmbeddedCopy, EngineCopy, EngineSetup
-from xdapo.engine.meter import Moments
+from xdapo.engine.meter import Meter
 from xdapo.engine.protocol import Request
 from xdapo.engine.serving import ServingEngine
 from xdapo.engine.vllm import VllmCopy
@@ -55,8 +55,8 @@ class EngineHost(Host):
     async def interrupt(self) -> None:
         await self._engine.interrupt()
 
-    async def moments(self) -> Moments:
-        return self._engine.meter.moments
+    async def meter(self) -> Meter:
+        return self._engine.meter
 
     async def sleep(self) -> None:
         await self.thread.run(self.copy.sleep)

@@ -88,7 +88,7 @@ class LocalDevices:
         await self.engine.begin_version(version)
         if not self._shares_weights:
             await self._thread.run(self._copy.load, lambda *_: self.trainer.worker.weights())
-        return fitted_costs(self.engine.meter.moments)
+        return fitted_costs([self.engine.meter])
 
     async def failure(self) -> BaseException:
         never: asyncio.Future[BaseException] = asyncio.Future()

@@ -26,7 +26,7 @@ from xdapo.cluster.reservation import reserve
 from xdapo.cluster.router import Router
 from xdapo.cluster.store import serve_store
 from xdapo.engine.copies import EngineSetup
-from xdapo.engine.meter import Meter, fitted_costs
+from xdapo.engine.meter import fitted_costs
 from xdapo.errors import RunError
 from xdapo.plan import Plan
 from xdapo.report.metrics import Metrics
@@ -177,10 +177,8 @@ class RayDevices:
         gap = await self._load(list(self.engine.replicas.values()))
         restarts = self._started - len(self._plan.placement.engines)
         serving = (replica for replica in self.engine.replicas.values() if replica.is_serving)
-        moments = [
-            m for m in await asyncio.gather(*(r.moments() for r in serving)) if m is not None
-        ]
-        costs = fitted_costs(sum(moments, Meter().moments))
+        meters = await asyncio.gather(*(replica.meter() for replica in serving))
+        costs = fitted_costs([meter for meter in meters if meter])
         return {"mismatch/load_abs_mean": gap, "engine/restarts": restarts, **costs}
 
     async def _load(self, replicas: list[Replica]) -> float | None:

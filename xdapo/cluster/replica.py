@@ -65,8 +65,8 @@ class Replica:
         self.is_serving = False
         await asyncio.wait([self._spawn(self._ordered("sleep"))])
 
-    async def moments(self) -> Any:
-        return await self.attempt("moments", timeout_s=self._timeout_s)
+    async def meter(self) -> Any:
+        return await self.attempt("meter", timeout_s=self._timeout_s)
 
     async def attempt(self, method: str, *arguments: Any, timeout_s: float | None = None) -> Any:
         """The result of a call, or None if the replica has failed."""

@@ -1,6 +1,7 @@
 """predict a config's speed and waste on a virtual clock"""
 
 import json
+import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +14,7 @@ from pydantic import ValidationError
 from xdapo.cluster.placement import place
 from xdapo.commands.common import add_config_arguments, load
 from xdapo.config.messages import explain
-from xdapo.errors import InputError
+from xdapo.errors import InputError, describe
 from xdapo.simulate.costs import Costs, measured_costs
 from xdapo.simulate.run import Simulation
 from xdapo.simulate.workload import Workload, like_samples, long_tailed
@@ -31,6 +32,8 @@ _LINES = {
     "length_bias": "the schedule changes that by {:+.1%}",
 }
 
+log = logging.getLogger(__name__)
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--like", type=Path, metavar="RUN_DIR", help="take its responses and costs")
@@ -41,11 +44,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    usual_size = None if arguments.like else ("full", "the default costs are a cluster's")
+    if arguments.like:
+        costs, workload, size = _of_run(arguments.like)
+        usual_size = (size, f"{arguments.like} had it") if size else None
+    else:
+        costs, workload = Costs(), long_tailed()
+        usual_size = "full", "the default costs are a cluster's"
     experiment = load(arguments, usual_size).experiment
+    if workload.cut_at and experiment.sampler.max_tokens > workload.cut_at:
+        log.warning("that run cut responses off at %d tokens, so none is longer", workload.cut_at)
     if arguments.steps < 1:
         raise InputError("--steps must be at least 1")
-    costs, workload = _of_run(arguments.like) if arguments.like else (Costs(), long_tailed())
     try:
         costs = costs.replace(**dict(text.partition("=")[::2] for text in arguments.cost))
     except ValidationError as error:
@@ -63,7 +72,8 @@ def run(arguments: Namespace) -> None:
     print("costs:", *(f"{name}={value:.3g}" for name, value in costs))
 
 
-def _of_run(folder: Path) -> tuple[Costs, Workload]:
+def _of_run(folder: Path) -> tuple[Costs, Workload, str | None]:
+    """And its size, if its config had two."""
     steps = [row for row in _rows(folder, "metrics.jsonl") if "cost/decode_s" in row]
     samples = partial(_rows, folder, "samples/step-*.jsonl")
     if not steps or not any(row["fate"] == "trained" for row in samples()):
@@ -71,7 +81,13 @@ def _of_run(folder: Path) -> tuple[Costs, Workload]:
             f"{folder} holds no finished step with its samples and its `cost/` metrics"
         )
     prompts = [tokens for row in steps if (tokens := row["rollout/prompt_tokens"])]
-    return measured_costs(steps), like_samples(samples(), round(fmean(prompts or [1])))
+    try:
+        stored = json.loads((folder / "config.json").read_bytes())
+        limit, size = stored["experiment"]["engine"]["max_requests"], stored["size"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"cannot read {folder / 'config.json'}: {describe(error)}") from None
+    workload = like_samples(samples(), round(fmean(prompts or [1])))
+    return measured_costs(steps, limit), workload, size and size.split()[0]
 
 
 def _rows(folder: Path, pattern: str) -> Iterator[dict[str, Any]]:

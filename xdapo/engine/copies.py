@@ -1,4 +1,4 @@
-"""Engines that hold their own copy of the weights, apart from the trainer's."""
+"""An engine's model, and how it takes new weights. On one device it may be the trainer's own."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

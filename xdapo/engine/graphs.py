@@ -53,7 +53,8 @@ class GraphedSteps:
 def capture(run: Callable[[], Tensor], pool: list[Any]) -> Callable[[], Tensor]:
     graph = torch.cuda.CUDAGraph()
     pool[:] = pool or [torch.cuda.graph_pool_handle()]
-    with torch.cuda.graph(graph, pool[0], capture_error_mode="thread_local"):
+    usual_stream = torch.cuda.stream(torch.cuda.current_stream())  # or a failure would leave it
+    with usual_stream, torch.cuda.graph(graph, pool[0], capture_error_mode="thread_local"):
         output = run()
 
     def replay() -> Tensor:

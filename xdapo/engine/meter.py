@@ -7,15 +7,16 @@ from numpy.typing import NDArray
 
 from xdapo.engine.job import Job
 
-Moments = NDArray[np.float64]  # sums of products of a step's sizes and, last, its seconds
-
 _TERMS = ("decode_s", "sequence_s", "cached_token_s", "prefill_token_s")
 _JOBS_A_STEP = 256  # on average, the most that it walks through while the engine waits
 
 
 class Meter:
     def __init__(self) -> None:
-        self.moments: Moments = np.zeros((len(_TERMS) + 1,) * 2)
+        # Sums of products of a step's sizes and, last, its seconds.
+        self.moments = np.zeros((len(_TERMS) + 1,) * 2)
+        self.most_running = 0
+        self.was_full = False
         self._passed = 0  # steps since the last that counted
 
     def add(self, jobs: Sequence[Job], seconds: float) -> None:
@@ -24,24 +25,34 @@ class Meter:
         if self._passed * _JOBS_A_STEP < len(jobs):
             return
         self._passed = 0
-        running = [job for job in jobs if job.ids and job.request.group >= 0]  # not evaluation
+        running = [job for job in jobs if job.ids]
+        if not running or any(job.request.group < 0 for job in running):  # an evaluation's
+            return
         new = [job.request for job in running if len(job.ids) == 1]
         prompts = {request.group: len(request.prompt) for request in new}
         prefilled = sum(prompts.values()) + sum(len(request.response) for request in new)
         cached = sum(len(job.request.prompt) + job.position for job in running)
-        if running:
-            row = np.array([1, len(running), cached, prefilled, seconds])
-            self.moments += np.outer(row, row)
+        row = np.array([1, len(running), cached, prefilled, seconds])
+        self.moments += np.outer(row, row)
+        self.most_running = max(self.most_running, len(running))
+        self.was_full |= len(running) < len(jobs) and not new
 
 
-def fitted_costs(moments: Moments) -> dict[str, float | None]:
-    """By least squares. A term that comes out negative is left out."""
+def fitted_costs(meters: Sequence[Meter]) -> dict[str, float | None]:
+    costs = _least_squares(sum((meter.moments for meter in meters), Meter().moments))
+    held = max((meter.most_running for meter in meters if meter.was_full), default=None)
+    fitted = {f"cost/{name}": float(cost) for name, cost in zip(_TERMS, costs, strict=True)}
+    return {**fitted, "cost/sequences": held}
+
+
+def _least_squares(moments: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A term that comes out negative is left out."""
     terms, costs = list(range(len(_TERMS))), np.zeros(len(_TERMS))
     scales = np.sqrt(moments.diagonal()).clip(min=1e-12)
     scaled = moments / np.outer(scales, scales)
-    while (
-        fit := np.linalg.lstsq(scaled[np.ix_(terms, terms)], scaled[terms, -1], 1e-9)[0]
-    ).min() < 0:
+    while True:
+        fit = np.linalg.lstsq(scaled[np.ix_(terms, terms)], scaled[terms, -1], 1e-9)[0]
+        if fit.min() >= 0:
+            costs[terms] = fit * scales[-1] / scales[terms]
+            return costs
         del terms[fit.argmin()]
-    costs[terms] = fit * scales[-1] / scales[terms]
-    return {f"cost/{name}": float(cost) for name, cost in zip(_TERMS, costs, strict=True)}

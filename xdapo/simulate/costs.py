@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from xdapo.config.base import Section
 
 FORWARD_SHARE = 1 / 3  # of a trained token's cost
+_NEARLY = 0.9  # an engine that held this share of its limit was not short of memory
 
 
 class Costs(Section):
@@ -25,20 +26,21 @@ class Costs(Section):
     disaggregated_load_s: NonNegativeFloat = 3.0
 
 
-def measured_costs(steps: list[dict[str, Any]]) -> Costs:
-    """From a run's metrics. They do not show how much an engine could have held."""
+def measured_costs(steps: list[dict[str, Any]], max_requests: int) -> Costs:
+    """From a run's metrics, and the `engine.max_requests` that it had."""
 
     def total(key: str) -> float:
         return float(sum(row.get(key, 0) for row in steps))
 
     engine = {key[5:]: value for key, value in steps[-1].items() if key.startswith("cost/")}
+    held = engine.pop("sequences", None) or max_requests
     trainers = steps[-1]["train/ranks"]
     passes_s = total("time/train_s") - total("time/optimizer_s")
     tokens = total("train/tokens") + FORWARD_SHARE * total("train/forward_tokens")
     load_s = fmean(row["time/load_s"] for row in steps)
     return Costs(
         **engine,
-        sequences=10**9,
+        sequences=held if held < _NEARLY * max_requests else 10**9,
         cached_tokens=10**15,
         train_token_s=passes_s * trainers / max(tokens, 1),
         update_s=total("time/optimizer_s") * trainers / max(total("train/updates"), 1),

@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import cast
 
@@ -15,10 +15,11 @@ from xdapo.cluster.assignment import assign
 from xdapo.cluster.placement import Placement
 from xdapo.config import Experiment
 from xdapo.data.sampler import ProblemSampler
+from xdapo.judge.scorer import overlong_penalty
 from xdapo.rollout import Fate, Finish, Group, Ids, Outcome, Problem, Rollout, Verdict
 from xdapo.simulate.costs import FORWARD_SHARE, Costs
 from xdapo.simulate.engine import Sequence, VirtualEngine
-from xdapo.simulate.workload import Workload
+from xdapo.simulate.workload import Response, Workload
 
 _PROBLEM = Problem("", [], "")
 
@@ -67,8 +68,8 @@ class Simulation:
             "trained_tokens_per_s": spent["trained"] / spent["now"],
             "engines_busy": spent["busy"] / spent["now"],
             "trainer_busy": spent["training"] / spent["now"],
-            "filtered": spent["filtered"] / spent["generated"],
-            "expired": spent["expired"] / spent["generated"],
+            "filtered": spent["filtered"] / max(spent["generated"], 1),
+            "expired": spent["expired"] / max(spent["generated"], 1),
             "length_bias": self._length_bias(),
             "mean_tokens": fmean(self._trained) / self._experiment.sampler.samples,
         }
@@ -107,11 +108,19 @@ class Simulation:
             self._waiting[group.number] = sequences
         self._dispatch()
 
-    def _responses(self, number: int, attempt: int) -> list[tuple[int, Verdict]]:
+    def _responses(self, number: int, attempt: int) -> list[Response]:
         sampler, key = self._experiment.sampler, f"{self._experiment.seed} {number}"
         streams = random.Random(key), random.Random(f"{key} {attempt}")
         responses = self._workload.responses(*streams, sampler.samples)
-        return [(min(length, sampler.max_tokens), verdict) for length, verdict in responses]
+        return [self._scored(*response) for response in responses]
+
+    def _scored(self, length: int, verdict: Verdict) -> Response:
+        experiment, limit = self._experiment, self._experiment.sampler.max_tokens
+        if length > limit and experiment.judger.cut_off == "wrong":
+            verdict = Verdict(-1.0, False)
+        if penalty := overlong_penalty(experiment.overlong, min(length, limit), limit):
+            verdict = replace(verdict, reward=verdict.reward + penalty)
+        return min(length, limit), verdict
 
     def _dispatch(self) -> None:
         if self._waiting:

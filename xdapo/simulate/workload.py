@@ -8,7 +8,7 @@ from typing import Any
 
 from xdapo.rollout import Verdict
 
-Response = tuple[int, Verdict]  # its tokens, before any limit
+Response = tuple[int, Verdict]  # before any limit or overlong penalty
 
 _RIGHT, _WRONG = Verdict(1.0, True), Verdict(-1.0, False)
 _MEDIAN_TOKENS, _SPREAD_BETWEEN, _SPREAD_WITHIN = 1490, 0.7, 0.5
@@ -20,6 +20,7 @@ class Workload:
     prompt_tokens: int
     # Given one random stream for the problem, one for this attempt at it, and a count.
     responses: Callable[[random.Random, random.Random, int], list[Response]]
+    cut_at: int | None = None  # the limit at which some of a run's responses were cut off
 
 
 def long_tailed() -> Workload:
@@ -34,10 +35,12 @@ def long_tailed() -> Workload:
 
 def like_samples(samples: Iterable[dict[str, Any]], prompt_tokens: int) -> Workload:
     """Each problem is one of a run's groups. Responses repeat only if more are asked for."""
-    by_group = defaultdict(list)
+    by_group, cut_at = defaultdict(list), None
     for row in samples:
         if row["fate"] in ("trained", "filtered"):
-            verdict = Verdict(row["reward"], row["correct"], row["parts"], row["answer"])
+            reward = round(row["reward"] - row["parts"].pop("overlong", 0), 9)
+            verdict = Verdict(reward, row["correct"], row["parts"], row["answer"])
+            cut_at = row["tokens"] if row["finish"] == "length" else cut_at
             by_group[row["group"]].append((row["tokens"], verdict))
     groups = list(by_group.values())
 
@@ -45,4 +48,4 @@ def like_samples(samples: Iterable[dict[str, Any]], prompt_tokens: int) -> Workl
         own = problem.choice(groups)
         return own * (count // len(own)) + attempt.sample(own, count % len(own))
 
-    return Workload(prompt_tokens, responses)
+    return Workload(prompt_tokens, responses, cut_at)
