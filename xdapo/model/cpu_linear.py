@@ -30,11 +30,10 @@ def for_generating(model: nn.Module) -> Forwards:
 
     A plain product makes that layout anew at each call, and with few rows that is most of its work.
     """
-    pack, kernels = torch.ops.mkldnn._reorder_linear_weight, torch.ops.mkldnn
     return {
-        layer: partial(_through_onednn, pack(layer.weight.detach(), _USUAL_ROWS), layer.bias)
+        layer: partial(_through_onednn, _pack(layer.weight), layer.bias)
         for layer in _plain_layers(model)
-        if layer.weight.dtype == torch.float32 or kernels._is_mkldnn_bf16_supported()
+        if layer.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     }
 
 
@@ -60,6 +59,11 @@ def _plain_layers(model: nn.Module) -> list[nn.Linear]:
 def _gains(weight: Tensor) -> bool:
     """Torch already gives bf16 to oneDNN."""
     return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def _pack(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
+    return packed
 
 
 def _through_onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The train worker: one step of optimizer updates, alone or as one of the ranks under FSDP2."""
 
+import ctypes
 import logging
 import math
 import time
@@ -96,7 +97,10 @@ class TrainWorker:
     def step(self, hand: Hand, lr: float) -> StepStats:
         is_plain = self._config.compile  # the compiler chooses its own kernels
         with cpu_linear.using({} if is_plain else cpu_linear.for_training(*self._policies)):
-            return self._step(hand, lr)
+            stats = self._step(hand, lr)
+        if self._ranks.device.type == "cpu":
+            _trim_heap()
+        return stats
 
     def _step(self, hand: Hand, lr: float) -> StepStats:
         stats = StepStats()
@@ -254,3 +258,9 @@ def _compile(model: Any) -> None:
         for name, child in layer.named_children():
             if name == "mlp" or name.endswith("norm"):
                 child.compile(dynamic=True)
+
+
+def _trim_heap() -> None:
+    """Packs differ in size, so the holes that they leave in glibc's heap grow from step to step."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
