@@ -9,13 +9,14 @@ published file, pass --repeats 1.
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
 from pathlib import Path
+
+from peak import peak_bytes
 
 LIMIT_S, LIMIT_GB = 60, 2.0
 
@@ -41,12 +42,11 @@ def get_ready(path, model):
     )
     plan = make_plan(experiment)
     plan.sampler().draw()
-    unit = 1 if sys.platform == "darwin" else 1024
     result = {
         "rows": plan.corpus.training[0].tally.rows,
         "train_problems": len(plan.train),
         "data_digest": plan.data_digest,
-        "peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, 2),
+        "peak_gb": round(peak_bytes() / 1e9, 2),
     }
     print(json.dumps(result))
 

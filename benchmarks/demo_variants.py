@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+from peak import peak_bytes
+
 CONFIGS = Path(__file__).parent.parent / "configs"
 VARIANTS = {
     "fp32": ["dapo_math_async.py"],
@@ -39,7 +41,7 @@ def run(variant, seed, folder):
             steps[-1]["tokens/generated"] / sum(row["time/rollout_s"] for row in steps)
         ),
         "wall_s": round(steps[-1]["time/wall_s"]),
-        "peak_gb": round(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, 2),
+        "peak_gb": round(peak_bytes(usage) / 1e9, 2),
     }
 
 

@@ -1,10 +1,11 @@
 """The trainer and the embedded engine against the device that they run on. It downloads nothing.
 
-    python benchmarks/device.py [--shape tiny|135m|1.5b] [--no-tests] [--vllm PYTHON]
+    python benchmarks/device.py [--shape tiny|135m|1.5b] [--no-tests] [--profile] [--vllm PYTHON]
 
-With a GPU it builds a model of Qwen2.5-1.5B's shape with random weights, and runs the parity tests
-first. Without one it takes a tiny shape. It needs torch, transformers and pydantic, but no Ray.
-`--vllm` names the Python of an environment with vLLM, to time that too.
+It runs the parity tests, and then measures a model with random weights: of Qwen2.5-1.5B's shape on
+a GPU, and tiny without one. It needs xdapo's dependencies and its test extra, but neither Ray nor
+vLLM. `--vllm` names the Python of an environment with vLLM, to time that too. As in a run, the
+engine's time includes capturing its CUDA graphs anew for each batch.
 
 Each pair takes turns, and a ratio is the median of the turns' ratios.
 """
@@ -12,12 +13,12 @@ Each pair takes turns, and a ratio is the median of the turns' ratios.
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -27,14 +28,18 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command line does
 
 import numpy as np
 import torch
+from peak import peak_bytes
 from tiny import make_group, make_rollout, make_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from xdapo import config as c
-from xdapo.engine.copies import EmbeddedCopy, EngineSetup
+from xdapo.engine.batcher import Batcher
+from xdapo.engine.copies import EngineSetup
+from xdapo.engine.embedded import choose_decoder
 from xdapo.engine.job import Job
 from xdapo.engine.protocol import Request, Sampling
 from xdapo.engine.vllm import VllmCopy
+from xdapo.model.cpu_linear import product
 from xdapo.model.layout import lay_out
 from xdapo.model.source import find_model
 from xdapo.train.dealer import Dealer
@@ -50,7 +55,7 @@ SIZES += ("num_key_value_heads", "vocab_size")
 SHAPES = {
     "tiny": ((128, 256, 2, 4, 2, 512), 256, 16, 16),
     "135m": ((576, 1536, 30, 9, 3, 49152), 2048, 48, 48),
-    "1.5b": ((1536, 8960, 28, 12, 2, 151936), 32768, 200, 2036),
+    "1.5b": ((1536, 8960, 28, 12, 2, 151936), 32768, 200, 2024),
 }
 GROUPS, SIBLINGS, MOST_GENERATED, PACKS = 8, 8, 256, 2
 
@@ -72,13 +77,18 @@ def seconds(work):
     return time.perf_counter() - started
 
 
-def matmul_rate():
+def matmul_rates():
+    """Of torch.mm, and of the product that the trainer uses, which on a CPU is oneDNN's."""
     size, repeats = (8192, 50) if ON_GPU else (2048, 8)
-    a, b, out = torch.randn(3, size, size, device=DEVICE, dtype=DTYPE)
-    torch.mm(a, b, out=out)
-    return (
-        2 * size**3 * repeats / seconds(lambda: [torch.mm(a, b, out=out) for _ in range(repeats)])
-    )
+    a, b = torch.randn(2, size, size, device=DEVICE, dtype=DTYPE)
+
+    def rate(multiply):
+        multiply(a, b)
+        took = seconds(lambda: [multiply(a, b).shape for _ in range(repeats)])
+        return 2 * size**3 * repeats / took
+
+    out = torch.empty_like(a)
+    return rate(partial(torch.mm, out=out)), rate(product)
 
 
 def useful_flops(model, packs):
@@ -94,7 +104,7 @@ def useful_flops(model, packs):
     return total
 
 
-def measure_trainer(shape, turns):
+def measure_trainer(shape, turns, profiles):
     _, pack_tokens, prompt, response = SHAPES[shape]
     model, rng = make_model(shape), np.random.default_rng(0)
 
@@ -119,18 +129,23 @@ def measure_trainer(shape, turns):
     dealer = Dealer(experiment, model.config.hidden_size, worker.policy.packs_sequences)
     packs = dealer.deal(plan_batch(groups, experiment.loss, 1, 0))[0][0][:PACKS]
     worker.step([packs[:1]], 1e-6)
+    flops, profiler = useful_flops(model, packs), torch.profiler.profile()
     rates = [
-        (matmul_rate(), useful_flops(model, packs) / seconds(lambda: worker.step([packs], 1e-6)))
-        for _ in range(turns)
+        (*matmul_rates(), flops / seconds(lambda: worker.step([packs], 1e-6))) for _ in range(turns)
     ]
-    usage = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    peak = torch.cuda.max_memory_allocated() if ON_GPU else peak_bytes()
+    if profiles:
+        with profiler:
+            worker.step([packs], 1e-6)
+        order = "self_device_time_total" if ON_GPU else "self_cpu_time_total"
+        print(profiler.key_averages().table(order, row_limit=15), file=sys.stderr)
     return {
         "tokens_a_pack": packs[0].tokens,
-        "matmul_tflops": round(median(rate for rate, _ in rates) / 1e12, 3),
-        "utilisation": round(median(ours / rate for rate, ours in rates), 3),
-        "peak_gb": round((torch.cuda.max_memory_allocated() if ON_GPU else usage) / 1e9, 2),
+        "torch_mm_tflops": round(median(mm for mm, _, _ in rates) / 1e12, 3),
+        "fastest_product_tflops": round(median(max(both) for *both, _ in rates) / 1e12, 3),
+        "share_of_torch_mm": round(median(ours / mm for mm, _, ours in rates), 3),
+        "share_of_the_fastest": round(median(ours / max(both) for *both, ours in rates), 3),
+        "peak_gb": round(peak / 1e9, 2),
     }
 
 
@@ -189,11 +204,12 @@ def vllm_timer(python, model, shape):
 
 def measure_engines(shape, turns, vllm):
     ours, plain = (make_model(shape).to(DTYPE) for _ in range(2))
-    count = workload(shape, 0)[1]
+    count, decoders = workload(shape, 0)[1], []
 
     def embedded(**fields):
         config = c.Embedded(max_requests=GROUPS * SIBLINGS, **fields)
-        batcher = EmbeddedCopy(ours, config, SHAPES[shape][2] + count, str).batcher
+        decoders.append(choose_decoder(ours, config, SHAPES[shape][2] + count))
+        batcher = Batcher(decoders[-1], str)
         return lambda turn: seconds(lambda: generate(batcher, shape, turn))
 
     timers = {"embedded": embedded()}
@@ -206,6 +222,7 @@ def measure_engines(shape, turns, vllm):
         timers |= {"vllm": timer} if vllm else {}
         _, *times = ({name: timer(n) for name, timer in timers.items()} for n in range(turns + 1))
     return {
+        "used_cuda_graphs": decoders[0].uses_graphs,  # not if a capture failed
         "embedded_tokens_per_s": round(
             GROUPS * SIBLINGS * count / median(t["embedded"] for t in times)
         ),
@@ -221,6 +238,7 @@ def main():
     parser.add_argument("--shape", choices=SHAPES, default="1.5b" if ON_GPU else "tiny")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--no-tests", action="store_true")
+    parser.add_argument("--profile", action="store_true", help="the trainer, by operator")
     parser.add_argument("--vllm", metavar="PYTHON")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -235,7 +253,7 @@ def main():
             subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode == 0
         )
     print(json.dumps(report), flush=True)
-    print(json.dumps(measure_trainer(args.shape, args.turns)), flush=True)
+    print(json.dumps(measure_trainer(args.shape, args.turns, args.profile)), flush=True)
     print(json.dumps(measure_engines(args.shape, args.turns, args.vllm)))
     return 0 if report.get("parity_tests_pass", True) else 1
 

@@ -5,11 +5,11 @@ python benchmarks/head_memory.py [--tokens 32768] [--mode chunk|eager]
 
 import argparse
 import json
-import resource
 import sys
 import time
 
 import torch
+from peak import peak_bytes
 
 from xdapo.config import PolicyLoss
 from xdapo.train.head import score_in_chunks, score_logits
@@ -19,11 +19,8 @@ GB = 1e9
 LIMIT_GB = 2.0
 
 
-def peak_bytes(device):
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated()
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+def peak(device):
+    return torch.cuda.max_memory_allocated() if device == "cuda" else peak_bytes()
 
 
 def main():
@@ -41,7 +38,7 @@ def main():
     head = torch.nn.Linear(args.hidden, args.vocabulary, bias=False)
     # A gradient is already there, as for every pack of an update but the first: the dearer case.
     head.weight.grad = torch.zeros_like(head.weight)
-    before, started = peak_bytes(device), time.perf_counter()
+    before, started = peak(device), time.perf_counter()
 
     hidden = torch.randn(args.tokens, args.hidden, requires_grad=True)
     targets = torch.randint(args.vocabulary, (args.tokens,))
@@ -56,7 +53,7 @@ def main():
     )
     policy_loss(PolicyLoss(entropy_coef=0.01), inputs).loss.backward()
 
-    extra = (peak_bytes(device) - before) / GB
+    extra = (peak(device) - before) / GB
     logits = args.tokens * args.vocabulary * 4 / GB
     result = {
         **vars(args),

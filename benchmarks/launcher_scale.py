@@ -25,6 +25,7 @@ from xdapo.agent.loop import SingleTurn
 from xdapo.agent.producer import Producer
 from xdapo.buffer.replay import ReplayBuffer
 from xdapo.data.sampler import ProblemSampler
+from xdapo.disk import sync
 from xdapo.engine.protocol import Sampling
 from xdapo.resume.codec import encode_group
 from xdapo.resume.journal import Journal
@@ -62,6 +63,10 @@ async def judge(problem, rollout):
     rollout.verdict = Verdict(float(correct), correct)
 
 
+def fill(hands):
+    return fmean(pack.tokens for hand in hands for packs in hand for pack in packs) / PACK_TOKENS
+
+
 async def run(prompts, steps, folder):
     experiment = c.Experiment(
         name="scale",
@@ -88,16 +93,17 @@ async def run(prompts, steps, folder):
         hands = Dealer(experiment, 3584, True, RANKS).deal(batch)
         record = producer.finish_step()
         snapshot = buffer.state(), [encode_group(group) for group in buffer.pending()]
+        journal.append({"kind": "step", "buffer": snapshot[0]})
+        sync(journal.path(step))
         memory = process.memory_info().rss - empty
         held = sum(g.tokens for g in [*buffer.pending(), *(s.group for s in record.settled)])
         work = np.array([[pack.work for packs in hand for pack in packs] for hand in hands])
         balance = work.mean() / work.max(0).mean()
         tell_parent("end", gb=memory / 1e9, bytes_a_token=memory / held, ranks_busy=balance)
-        [packed] = Dealer(experiment, 3584, True).deal(batch)
-        fill = np.mean([pack.tokens for packs in packed for pack in packs]) / PACK_TOKENS
-        tell_parent("figures", packs_full=fill)
+        alone = Dealer(experiment, 3584, True).deal(batch)
+        tell_parent("figures", packs_full_on_one_rank=fill(alone), packs_full=fill(hands))
         journal.path(step).unlink()
-        del groups, batch, hands, packed, record, snapshot
+        del groups, batch, hands, alone, record, snapshot
     await producer.close()
 
 

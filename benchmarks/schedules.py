@@ -40,8 +40,7 @@ def candidates(devices):
         "synchronous": [c.Synchronous(oversample=extra) for extra in (0, 0.1, 0.2, 0.4)],
         "colocated": [c.Colocated(oversample=extra) for extra in (0.6, 0.8, 0.9)],
         "disaggregated": [
-            c.Disaggregated(oversample=extra, max_staleness=3, trainers=trainers)
-            for extra in (2.7,)
+            c.Disaggregated(oversample=2.7, max_staleness=3, trainers=trainers)
             for trainers in splits
         ],
         "XTuner's settings": [c.Colocated(oversample=0.2, tail_batch=256)],
@@ -81,6 +80,9 @@ def main():
                     results = [
                         r for r in results if max(r["expired"], abs(r["length_bias"])) < 0.01
                     ]
+                if not results:
+                    print(json.dumps({"devices": devices, "name": name, "ratio": None}))
+                    continue
                 best = max(results, key=lambda result: result["trained_tokens_per_s"])
                 baseline = baseline or best["trained_tokens_per_s"]
                 row = {"simulated": True, "devices": devices, "name": name}

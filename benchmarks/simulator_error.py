@@ -3,8 +3,8 @@
     launch/offline.sh python benchmarks/simulator_error.py [--rounds 3] [--no-ray]
 
 Each round makes a real run of every setting, and predicts all of a family from its first. An error
-is the median over the rounds. The model is a small random one whose responses end at random, and
-the judger a checksum, so that many steps are cheap and nothing is learnt on the way.
+is the median of the rounds' sizes. The model is a small random one whose responses end at random,
+and the judger a checksum, so that many steps are cheap and nothing is learnt on the way.
 """
 
 import argparse
@@ -101,10 +101,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=12, help="after a warm-up")
     parser.add_argument("--no-ray", action="store_true")
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the runs")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new one, for the runs")
     args, errors = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as scratch:
-        prepare(folder := args.keep or Path(scratch), args.steps)
+        (folder := args.keep or Path(scratch, "runs")).mkdir()
+        prepare(folder, args.steps)
         for family, settings in list(FAMILIES.items())[: 1 if args.no_ray else None]:
             pairs = {setting: [] for setting in settings}
             for seed in range(args.rounds):
@@ -114,10 +115,10 @@ def main():
                     pairs[setting].append((real, predicted_s(folder, f"{name} 0", overrides)))
             for setting, own in pairs.items():
                 by_round = [round(predicted / real - 1, 3) for real, predicted in own]
-                errors.append(median(by_round))
+                errors.append(median(map(abs, by_round)))
                 row = {"setting": setting, "measured_s": round(median(s for s, _ in own), 2)}
                 print(json.dumps(row | {"error": errors[-1], "by_round": by_round}), flush=True)
-    return 0 if max(map(abs, errors)) <= TOLERANCE else 1
+    return 0 if max(errors) <= TOLERANCE else 1
 
 
 if __name__ == "__main__":

@@ -1,49 +1,59 @@
 """The workload of versus_trl.py, and the process that trains it with xdapo or with TRL.
 
-SmolLM2-135M-Instruct in fp32 on the CPU, on one-step word problems (numbers up to 40) in the same
-order: 8 prompts x 8 samples of up to 48 tokens at temperature 1, the same rewards with an overlong
-buffer of 24, the DAPO loss, and AdamW at 2e-5.
+SmolLM2-135M-Instruct in fp32 on the CPU, on one-step word problems (numbers up to 40, factors up
+to 12) in the same order: 8 prompts x 8 samples of up to 48 tokens at temperature 1, the same
+rewards with an overlong buffer of 24, the DAPO loss, and AdamW at 2e-5. Both get huge pages.
 """
 
 import json
 import operator
 import random
-import resource
 import sys
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 
+from peak import peak_bytes
 from turns import tell_parent
 
 from xdapo import config as c
 from xdapo.cli import prefer_huge_pages
 from xdapo.config.loading import LoadedConfig
+from xdapo.config.overrides import apply_overrides
 from xdapo.data.demo import tell
 from xdapo.data.problems import read_problems
 from xdapo.data.sampler import ProblemSampler
 from xdapo.judge.extract import last_number
+from xdapo.judge.plain import plain_number
 from xdapo.judge.scorer import overlong_penalty
 
 MODEL, SYSTEM, MAX_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "Solve the problem.", 48
 SIGNS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+FIRST_EVALUATED = 4  # step; an evaluation takes as long as a late step
+LARGEST = {"+": 40, "-": 40, "*": 12}  # with larger factors, the model stays below 60%
 
 
 def problems():
     """500 to train on, and 96 whose sums are in none of those."""
-    rng, sums, train, held_out = random.Random(0), set(), [], []
-    while len(held_out) < 96:
-        sign, (b, a) = rng.choice(list(SIGNS)), sorted(rng.sample(range(2, 41), 2))
+    rng, pools = random.Random(0), {}
+    for sign, largest in LARGEST.items():
+        pairs = list(combinations(range(2, largest + 1), 2))
+        rng.shuffle(pairs)
+        pools[sign] = pairs[len(pairs) // 3 :], pairs[: len(pairs) // 3]
+
+    def draw(part):
+        b, a = rng.choice(pools[sign := rng.choice(list(SIGNS))][part])
         answer = SIGNS[sign](a, b)
-        row = {"question": tell((sign, a, b, answer), rng), "answer": answer}
-        if len(train) < 500:
-            train.append(row)
-        elif (sign, a, b) not in sums:
-            held_out.append(row)
-        sums.add((sign, a, b))
-    return train, held_out
+        return {"question": tell((sign, a, b, answer), rng), "answer": answer}
+
+    return [draw(0) for _ in range(500)], [draw(1) for _ in range(96)]
 
 
-def workload(folder, steps, seed, updates, dynamic_sampling):
+def is_right(text, answer):
+    return plain_number(last_number(text) or "") == int(answer)
+
+
+def workload(folder, steps, seed, updates):
     path = Path(folder, "problems.jsonl")
     path.write_text("".join(f"{json.dumps(row)}\n" for row in problems()[0]))
     return c.Experiment(
@@ -57,7 +67,7 @@ def workload(folder, steps, seed, updates, dynamic_sampling):
         engine=c.Embedded(max_requests=64),
         sampler=c.Sampler(prompts=8, samples=8, max_tokens=MAX_TOKENS, temperature=1.0),
         schedule=c.Synchronous(),
-        filter=c.DynamicSampling(on_exhausted="train") if dynamic_sampling else None,
+        filter=None,
         judger=c.MathJudger(extract="last_number"),
         overlong=c.Overlong(buffer_tokens=24),
         loss=c.PolicyLoss(dual_clip=None, tis_cap=None, chunk_tokens=768),
@@ -65,17 +75,15 @@ def workload(folder, steps, seed, updates, dynamic_sampling):
             lr=2e-5, updates=updates, pack_tokens=768, activation_checkpointing=False
         ),
         evaluator=None,
+        checkpoint=c.Checkpoint(every=None),
     )
 
 
 def end_step(length):
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak *= 1 if sys.platform == "darwin" else 1024
-    tell_parent("end", response_tokens=round(length, 1), peak_gb=round(peak / 1e9, 2))
+    tell_parent("end", response_tokens=round(length, 1), peak_gb=round(peak_bytes() / 1e9, 2))
 
 
 def run_xdapo(experiment, export, **_):
-    prefer_huge_pages()  # as its command line does
     from xdapo.agent.producer import Producer
     from xdapo.pipeline import train
     from xdapo.run import Run
@@ -83,10 +91,11 @@ def run_xdapo(experiment, export, **_):
     next_batch, finish_step = Producer.next_batch, Run.finish_step
 
     async def finish(run, batch, metrics):
-        lengths = [len(r.ids) for group in run.buffer.record.judged for r in group.rollouts]
+        trained = [group for update in batch.updates for group, _ in update]
+        lengths = [len(rollout.ids) for group in trained for rollout in group.rollouts]
         await finish_step(run, batch, metrics)
         end_step(fmean(lengths))
-        if export:
+        if export and run.step >= FIRST_EVALUATED:
             await run.devices.trainer.export(export)
             tell_parent("saved")
 
@@ -110,7 +119,7 @@ def run_trl(experiment, export, micro_batch):
     def reward(completions, completion_ids, answer, **_):
         lengths.append(fmean(map(len, completion_ids)))
         return [
-            (1.0 if ids[-1] == stop and last_number(text[0]["content"]) == gold else -1.0)
+            (1.0 if ids[-1] == stop and is_right(text[0]["content"], gold) else -1.0)
             + overlong_penalty(experiment.overlong, len(ids), sampler.max_tokens)
             for text, ids, gold in zip(completions, completion_ids, answer, strict=True)
         ]
@@ -125,7 +134,7 @@ def run_trl(experiment, export, micro_batch):
         def on_step_end(self, _, state, *__, model, **___):
             if state.global_step % settings.updates == 0:
                 end_step(lengths[-1])
-                if export:
+                if export and len(lengths) >= FIRST_EVALUATED:
                     model.save_pretrained(export)
                     tell_parent("saved")
 
@@ -168,10 +177,12 @@ def run_trl(experiment, export, micro_batch):
     ).train()
 
 
-def main(side, folder, exports, micro_batch, **settings):
+def main(side, folder, exports, micro_batch, overrides=(), **settings):
+    prefer_huge_pages()  # as xdapo's command line does
     export = Path(folder, "weights") if exports else None
     run = {"xdapo": run_xdapo, "trl": run_trl}[side]
-    run(workload(folder, **settings), export, micro_batch=micro_batch)
+    changes = [tuple(text.split("=", 1)) for text in overrides]
+    run(apply_overrides(workload(folder, **settings), changes), export, micro_batch=micro_batch)
 
 
 if __name__ == "__main__":

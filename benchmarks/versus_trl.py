@@ -4,7 +4,8 @@
     python benchmarks/versus_trl.py accuracy    seconds to 65% on held-out problems, for three seeds
 
 The two processes take turns, and a step's time is the sum of its own. Loading, saving and
-evaluating are not timed. One evaluator scores both sides' weights after each step.
+evaluating are not timed. One evaluator scores both sides' weights after each step
+from the fourth.
 """
 
 import argparse
@@ -25,7 +26,6 @@ from xdapo import config as c
 from xdapo.engine.copies import EmbeddedCopy
 from xdapo.engine.job import Job
 from xdapo.engine.protocol import Request, Sampling
-from xdapo.judge.extract import last_number
 from xdapo.model.source import find_model
 from xdapo.rollout import Finish
 
@@ -51,7 +51,7 @@ def accuracy(weights=None):
     while not all(job.finish for job in jobs):
         batcher.step([])
     return fmean(
-        job.finish is Finish.STOP and last_number(source.decode(job.ids)) == gold
+        job.finish is Finish.STOP and trl_sides.is_right(source.decode(job.ids), gold)
         for job, gold in jobs.items()
     )
 
@@ -78,7 +78,7 @@ def race(settings):
 
 
 def compare_steps(args):
-    shared = {"steps": args.steps or 2, "seed": 0, "updates": 1, "dynamic_sampling": False}
+    shared = {"steps": args.steps or 2, "seed": 0, "updates": 1}
     shared |= {"exports": False, "micro_batch": args.micro_batch}
     ours, theirs = race(dict.fromkeys(TURN_S, shared)).values()
     speedup = sum(step["s"] for step in theirs) / sum(step["s"] for step in ours)
@@ -91,20 +91,21 @@ def compare_time_to_accuracy(args):
     print(json.dumps({"accuracy_at_the_start": round(accuracy(), 3)}), flush=True)
     shared = {"steps": args.steps or 16, "exports": True, "micro_batch": args.micro_batch}
     schedules = {
-        "xdapo": {"updates": args.updates, "dynamic_sampling": args.dynamic_sampling},
-        "trl": {"updates": args.trl_updates, "dynamic_sampling": False},  # it has none
+        "xdapo": {"updates": 1, "overrides": args.schedule},
+        "trl": {"updates": args.trl_updates},
     }
     seconds = {name: [] for name in args.sides}
     for seed in args.seeds:
         raced = race({name: {**shared, **schedules[name], "seed": seed} for name in seconds})
         for name, steps in raced.items():
-            has_arrived = steps[-1]["accuracy"] >= ACCURACY
-            seconds[name].append(round(sum(s["s"] for s in steps)) if has_arrived else math.inf)
+            # A TRL that has not arrived would take longer, so the ratio is then a lower bound.
+            counts = steps[-1].get("accuracy", 0) >= ACCURACY or name == "trl"
+            seconds[name].append(round(sum(s["s"] for s in steps)) if counts else math.inf)
     print(json.dumps({"seconds_by_seed": seconds}))
     if len(seconds) == 1:
         return True
     sooner = median(seconds["trl"]) / median(seconds["xdapo"])
-    print(json.dumps({"times_sooner": round(sooner, 2)}))
+    print(json.dumps({"at_least_times_sooner": round(sooner, 2)}))
     return sooner >= SPEEDUP
 
 
@@ -116,9 +117,8 @@ def main():
     group = parser.add_argument_group("for accuracy")
     group.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     group.add_argument("--sides", choices=TURN_S, nargs="+", default=list(TURN_S))
-    group.add_argument("--updates", type=int, default=4, help="xdapo's, for each batch")
-    group.add_argument("--trl-updates", type=int, choices=[1, 2, 4, 8], default=4)
-    group.add_argument("--dynamic-sampling", action="store_true")
+    group.add_argument("--schedule", nargs="*", default=[], metavar="key=value", help="xdapo's")
+    group.add_argument("--trl-updates", type=int, choices=[1, 2, 4, 8], default=1, help="a batch")
     args = parser.parse_args()
     compare = compare_steps if args.figure == "step" else compare_time_to_accuracy
     return 0 if compare(args) else 1
