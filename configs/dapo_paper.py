@@ -2,7 +2,7 @@
 
     SIZE=full WORLD_SIZE=16 python -m xdapo.launch configs/dapo_paper.py [key=value ...]
 
-`xdapo check CONFIG` prints how any config differs from this one's full size.
+`xdapo check CONFIG` prints how any config differs from what the paper states.
 """
 
 import runpy

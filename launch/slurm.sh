@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# From the checkout: sbatch --nodes=2 --gpus-per-node=8 launch/slurm.sh CONFIG [key=value ...]
+# From the checkout:
+# sbatch --nodes=2 --gpus-per-node=8 --exclusive launch/slurm.sh CONFIG [key=value ...]
 #SBATCH --job-name=xdapo
 #SBATCH --ntasks-per-node=1
 #SBATCH --requeue

@@ -26,7 +26,7 @@ class TrainerLostError(RunError):
 
 
 class SignalError(XdapoError):
-    """SIGINT or SIGTERM asked the run to stop."""
+    """SIGINT, SIGTERM or SIGHUP asked the run to stop."""
 
     exit_status = 75
 

@@ -163,11 +163,7 @@ def make_plan(experiment: Experiment, trains: bool = True) -> Plan:
 
 def _sampling(experiment: Experiment, model: ModelSource) -> Sampling:
     sampler, prompt_tokens = experiment.sampler, experiment.data.max_prompt_tokens
-    if model.context and prompt_tokens + sampler.max_tokens > model.context:
-        raise InputError(
-            f"data.max_prompt_tokens ({prompt_tokens}) plus sampler.max_tokens "
-            f"({sampler.max_tokens}) exceeds the model's context of {model.context} tokens"
-        )
+    _check_context(model, prompt_tokens, sampler.max_tokens, "sampler.max_tokens")
     own_ids = {stop for stop in sampler.stop if isinstance(stop, int)}
     if beyond := [token for token in own_ids if token >= model.vocabulary]:
         raise InputError(f"sampler.stop has id {beyond[0]}, beyond the model's vocabulary")
@@ -190,11 +186,15 @@ def _eval_sampling(
 ) -> Sampling:
     """Responses stop as in training."""
     max_tokens = own.max_tokens or usual.max_tokens
-    if model.context and prompt_tokens + max_tokens > model.context:
-        raise InputError(
-            f"data.max_prompt_tokens ({prompt_tokens}) plus the evaluator's max_tokens "
-            f"({max_tokens}) exceeds the model's context of {model.context} tokens"
-        )
+    _check_context(model, prompt_tokens, max_tokens, "the evaluator's max_tokens")
     return replace(
         usual, max_tokens=max_tokens, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k
     )
+
+
+def _check_context(model: ModelSource, prompt_tokens: int, max_tokens: int, field: str) -> None:
+    if model.context and prompt_tokens + max_tokens > model.context:
+        raise InputError(
+            f"data.max_prompt_tokens ({prompt_tokens}) plus {field} ({max_tokens}) exceeds the "
+            f"model's context of {model.context} tokens"
+        )

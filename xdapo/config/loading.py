@@ -48,7 +48,7 @@ def load_config(path: Path, arguments: Sequence[str] = (), size: str | None = No
     keys = {key for key, _ in overrides}
     if "data.train" in keys and "data.eval" not in keys and experiment.data.eval:
         overrides.append(("data.eval", "none"))
-        shown.append("data.eval=none (a slice of the new training file is held out)")
+        shown.append("data.eval=none (it belonged to the config's own training data)")
     try:
         return LoadedConfig(apply_overrides(experiment, overrides), experiment._size, shown)
     except ValidationError as error:

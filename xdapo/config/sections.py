@@ -1,4 +1,4 @@
-"""The sections of an experiment. docs/config.md describes every field."""
+"""The sections of an experiment. docs/config.md describes the fields, or links to them."""
 
 import re
 from collections.abc import Callable
@@ -48,7 +48,7 @@ class Resources(Section):
 
 class EngineSection(Section):
     max_requests: PositiveInt = 256
-    stall_s: PositiveFloat = 900.0  # the longest that one forward pass may take
+    stall_s: PositiveFloat = 900.0  # the longest that a step, or a load of weights, may take
 
 
 class Embedded(EngineSection):

@@ -157,7 +157,7 @@ def _drop_unreadable(
         return
     notice = (
         f"{len(refused)} of {len(problems)} answers in {reading.source.name} could never be "
-        f"matched under this judger.extract, such as {refused[0].answer!r:.80}"
+        f"matched by this judger, such as {refused[0].answer!r:.80}"
     )
     if refused[0].id in reading.goldless:
         notice += " (an answer that is missing, or is prose, needs a judger of your own)"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from xdapo.config import Source
 from xdapo.data.json_rows import json_rows
-from xdapo.data.rows import RowError, Rows
+from xdapo.data.rows import RowError, Rows, refuse_split
 from xdapo.data.shapes import Shape
 from xdapo.data.table_rows import table_rows
 from xdapo.errors import InputError
@@ -63,7 +63,7 @@ def read_rows(
         if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
             from xdapo.data.parquet_rows import parquet_rows  # pyarrow is slow to import
 
-            _refuse_split(key)
+            refuse_split(key)
             yield from parquet_rows(path, shape, with_repeats)
             return
         is_packed = start.startswith(b"\x1f\x8b")
@@ -81,13 +81,8 @@ def read_rows(
         if kind in _JSON or first == b"{" or (first == b"[" and kind not in _TABLES):
             yield from json_rows(text, shape, key)
         else:
-            _refuse_split(key)
+            refuse_split(key)
             yield from table_rows(text, shape, "\t" if kind == ".tsv" else ",")
-
-
-def _refuse_split(key: str | None) -> None:
-    if key:
-        raise RowError(f"split={key} has no effect: this file has no splits")
 
 
 def _unpacked(file: io.BufferedReader) -> io.BufferedReader:

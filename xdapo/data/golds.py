@@ -5,14 +5,13 @@ from decimal import Decimal
 from typing import Any
 
 from xdapo.data.rows import RowError, WrittenFloat
-from xdapo.judge.plain import plain_number, tidy
+from xdapo.judge.plain import LATEX_TEXT, plain_number, tidy
 
 _GSM8K_ANSWER = re.compile(r"####[ \t]*(.*)")
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z]) {0,4}(?:(\{)|(?=[-\w\\(]))")
 _REST_OF_FORMULA = re.compile(r"((?:[^$\\\n]|\\[^\])\n])*+)(\$|\\[\])])?")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _CLOSING_ANSWER = re.compile(r"(?i:answer(?: is:?|:))[ \t]+(.+?)\.?\Z")
-_LATEX_TEXT = re.compile(r"\\text\w{0,2}\{[^{}]*\}")
 # Three words in a row, a run of a script that has no spaces, or a second line.
 _PROSE = re.compile(r"(?<![\\\w])(?:[^\W\d_]{2,30}[,.]? ){2}[^\W\d_]{2}|[\u0e00-\ud7ff]{8}|\n")
 _WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{2,}")
@@ -52,14 +51,14 @@ def is_worked_out(answer: str) -> bool:
 
 
 def is_prose(gold: str) -> bool:
-    return "\\begin{" not in gold[:20] and bool(_PROSE.search(_LATEX_TEXT.sub("", gold)))
+    return "\\begin{" not in gold[:20] and bool(_PROSE.search(LATEX_TEXT.sub("", gold)))
 
 
 def is_no_answer(gold: str) -> bool:
     """Whether it stands for a missing value, or has too many words ever to be matched."""
     if not gold or _NO_VALUE.fullmatch(gold):
         return True
-    return is_prose(gold) and len(_WORD.findall(_LATEX_TEXT.sub("", gold))) > _MOST_WORDS
+    return is_prose(gold) and len(_WORD.findall(LATEX_TEXT.sub("", gold))) > _MOST_WORDS
 
 
 def same_gold(one: str, other: str) -> bool:

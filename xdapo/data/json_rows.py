@@ -16,6 +16,7 @@ from xdapo.data.rows import (
     Rows,
     WrittenFloat,
     check_nesting,
+    refuse_split,
     undecodable,
 )
 from xdapo.data.shapes import Shape
@@ -31,8 +32,8 @@ def json_rows(text: TextIO, shape: Shape, key: str | None) -> Rows:
     reader = _Reader(text)
     if reader.peek() == "{" and _is_wrapper(reader, shape):
         yield from _unwrap(reader, shape, key)
-    elif key:
-        raise RowError(f"split={key} has no effect: this file has no splits")
+    else:
+        refuse_split(key)
     while first := reader.peek():
         if first == "[":
             yield from _array(reader)

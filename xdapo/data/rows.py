@@ -43,6 +43,11 @@ def check_nesting(value: Any) -> None:
     raise RowError(TOO_DEEP)
 
 
+def refuse_split(key: str | None) -> None:
+    if key:
+        raise RowError(f"split={key} has no effect: this file has no splits")
+
+
 def undecodable(error: UnicodeError) -> tuple[str, int]:
     """The cause, and how many lines of the failed piece of the file came before it."""
     advice = "save the file as UTF-8, or name its encoding, such as encoding=cp1252"

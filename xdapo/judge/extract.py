@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from xdapo.judge.plain import LONGEST_ANSWER, plain_digits, tidy
+from xdapo.judge.plain import LATEX_TEXT, LONGEST_ANSWER, plain_digits, tidy
 from xdapo.judge.units import is_meaningful
 
 # Patterns that scan a whole response start with a literal, which `re` finds many times faster.
@@ -19,7 +19,6 @@ _SENTENCE_END = re.compile(r"\n|\Z|(?<!\.)\.[*_]{0,2} (?=[A-Z])(?!Or\b)")
 _HASHES = re.compile(r"####(?<!#####)(?!#)[ \t]*([^\n]*)")
 _NUMBERED_HEADING = re.compile(r"\d+[.)] +\S")
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3}")
-_LATEX_TEXT = re.compile(r"\\text\w{0,2}\{[^{}]*\}")
 _OR = re.compile(r"(?<!hether )\b[Oo]r\b")
 _MARKUP = re.compile(r"\\(?:text\w{0,2}|q?quad|[$()\[\] ,;!])|[$*{}]")
 _NEGATION = re.compile(
@@ -215,5 +214,5 @@ def _last_hashes(text: str) -> _Statement | None:
 
 
 def _has_words(answer: str) -> bool:
-    maths = _LATEX_TEXT.sub("", answer)
+    maths = LATEX_TEXT.sub("", answer)
     return bool(_WORD.search(maths)) or any(c.isalpha() and c > "\u0400" for c in maths)

@@ -5,6 +5,7 @@ from fractions import Fraction
 from itertools import accumulate
 
 LONGEST_ANSWER = 1000  # characters; anything longer is prose
+LATEX_TEXT = re.compile(r"\\text\w{0,2}\{[^{}]*\}")
 _WRAPPERS = (
     ("\\(", "\\)"),
     ("\\[", "\\]"),
