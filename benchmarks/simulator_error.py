@@ -65,7 +65,7 @@ WARM_UP, TOLERANCE = 4, 0.15
 def prepare(folder, steps):
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
     model = make_model("qwen2", **sizes, initializer_range=0.02)
-    with torch.no_grad():  # one feature that all tokens have makes a response end about 1 in 40
+    with torch.no_grad():  # one feature that all tokens have raises the chance of an end
         model.model.embed_tokens.weight[:, 0] = 1
         model.lm_head.weight[:, 0] = 0
         model.lm_head.weight[EOS, 0] = 0.25

@@ -26,17 +26,18 @@ def sample(
     scaled = (
         logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
     )
-    weights = probabilities = scaled.softmax(-1)
+    allowed = scaled
     if bans_stops := not may_stop and sampling.stop_ids:
         stops = torch.tensor(list(sampling.stop_ids), device=logits.device)
-        weights = scaled.index_fill(1, stops, -torch.inf).softmax(-1)
+        allowed = scaled.index_fill(1, stops, -torch.inf)
+    weights = allowed.softmax(-1)
     if sampling.temperature == 0:
         tokens = weights.argmax(-1, keepdim=True)
     else:
         tokens = _pick(_cut(weights, sampling), draws)
     if bans_stops:  # beside a stop token, the others' probabilities can round to zero
         return tokens[:, 0], scaled.log_softmax(-1).gather(1, tokens)[:, 0]
-    return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
+    return tokens[:, 0], weights.gather(1, tokens)[:, 0].log()
 
 
 def _pick(weights: Tensor, draws: list[float]) -> Tensor:
