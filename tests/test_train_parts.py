@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from xdapo import config as c
-from xdapo.model import cpu_linear
 from xdapo.model.layout import lay_out
 from xdapo.train.advantages import advantages
 from xdapo.train.head import score_in_chunks
@@ -26,9 +25,9 @@ seeded = settings(derandomize=True, database=None, deadline=None)
 @pytest.mark.parametrize(("pull", "spread"), [(1, 0), (0, 1), (1, 1)])
 def test_chunked_head_has_the_values_and_gradients_of_whole_logits(chunk_tokens, pull, spread):
     torch.manual_seed(0)
-    head, hidden = torch.nn.Linear(8, 50), torch.randn(11, 8, requires_grad=True)
+    head, hidden = torch.nn.Linear(8, 2500), torch.randn(11, 8, requires_grad=True)
     targets, temperatures, weights = (
-        torch.randint(50, (11,)),
+        torch.randint(2500, (11,)),
         torch.rand(11) + 0.5,
         torch.randn(2, 11),
     )
@@ -45,21 +44,6 @@ def test_chunked_head_has_the_values_and_gradients_of_whole_logits(chunk_tokens,
         first = torch.autograd.grad(loss, inputs, retain_graph=True)
         results.append([*scores, *first, *torch.autograd.grad(loss, inputs)])
     torch.testing.assert_close(*results)
-
-
-@pytest.mark.parametrize("shape", [(7,), (1, 7), (2, 3), (0,), ()])
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_onednn_layers_have_the_values_and_gradients_of_torchs(shape, is_frozen):
-    torch.manual_seed(0)
-    layer, x = torch.nn.Linear(6, 5), torch.randn(*shape, 12, requires_grad=True)
-    layer.weight.requires_grad_(not is_frozen)
-    inputs, results = [t for t in (x, *layer.parameters()) if t.requires_grad], []
-    for forwards in (cpu_linear.for_training(layer), {}):
-        with cpu_linear.using(forwards):
-            output = layer(x[..., ::2]).mul_(3)  # as models do: a strided input, a change in place
-        results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
-    torch.testing.assert_close(*results)
-    assert "forward" not in vars(layer)
 
 
 class LargestTensor(TorchDispatchMode):

@@ -1,28 +1,22 @@
-"""Linear layers through oneDNN on a CPU, where torch's choice, MKL, is often a quarter slower."""
+"""Linear layers through oneDNN on a CPU, where torch's choice, MKL, can take twice as long."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-Forwards = dict[nn.Linear, Callable[[Tensor], Tensor]]
+Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
 
 _USUAL_ROWS = 64  # of an engine's step
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear` with no gradient."""
-    if _gains(weight) and x.numel():
+    if gains(weight) and x.numel():
         return _through_onednn(weight, bias, x)
     return nn.functional.linear(x, weight, bias)
-
-
-def for_training(*models: nn.Module) -> Forwards:
-    return {layer: partial(_trained, layer) for model in models for layer in _plain_layers(model)}
 
 
 def for_generating(model: nn.Module) -> Forwards:
@@ -32,7 +26,7 @@ def for_generating(model: nn.Module) -> Forwards:
     """
     return {
         layer: partial(_through_onednn, _pack(layer.weight), layer.bias)
-        for layer in _plain_layers(model)
+        for layer in plain_layers(model)
         if layer.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     }
 
@@ -48,7 +42,7 @@ def using(forwards: Forwards) -> Iterator[None]:
             del vars(layer)["forward"]
 
 
-def _plain_layers(model: nn.Module) -> list[nn.Linear]:
+def plain_layers(model: nn.Module) -> list[nn.Linear]:
     """Not subclasses or wrapped layers, which compute something of their own."""
     if not torch.backends.mkldnn.is_available():
         return []
@@ -56,7 +50,7 @@ def _plain_layers(model: nn.Module) -> list[nn.Linear]:
     return [layer for layer in layers if layer.weight.is_cpu and "forward" not in vars(layer)]
 
 
-def _gains(weight: Tensor) -> bool:
+def gains(weight: Tensor) -> bool:
     """Torch already gives bf16 to oneDNN."""
     return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
@@ -69,29 +63,3 @@ def _pack(weight: Tensor) -> Tensor:
 def _through_onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return output
-
-
-def _trained(layer: nn.Linear, x: Tensor) -> Tensor:
-    if not _gains(layer.weight):
-        return nn.functional.linear(x, layer.weight, layer.bias)
-    # Reshaped out here: a view made inside the function could not be changed in place.
-    rows: Tensor = _Linear.apply(x.reshape(-1, layer.in_features), layer.weight, layer.bias)
-    return rows.view(*x.shape[:-1], layer.out_features)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return product(x, weight, bias)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
-        return (
-            product(d_output, weight.T) if for_x else None,
-            d_output.T @ x if for_weight else None,  # oneDNN is no faster
-            d_output.sum(0) if for_bias else None,
-        )

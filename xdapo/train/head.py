@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 from xdapo.model.cpu_linear import product
 
 _CPU_CACHE_ROWS = 16
+_CPU_BLOCK_WORDS = 1024
 
 
 def score_logits(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,6 +103,11 @@ class _ChunkedHead(torch.autograd.Function):
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """The sum is in fp32, whatever the compute dtype."""
+    if a.is_cpu:  # in blocks, since oneDNN copies what it reads and cannot add in place
+        total = a.new_zeros(len(a), b.shape[1], dtype=torch.float32) if total is None else total
+        for rows in _chunks(len(a), _CPU_BLOCK_WORDS):
+            total[rows].add_(product(a[rows], b.T))
+        return total
     if total is None:
         return (a @ b).float()
     return total.addmm_(a, b) if a.dtype == total.dtype else total.add_(a @ b)

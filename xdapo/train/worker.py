@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from xdapo.model.lora import adapted_layers
 from xdapo.model.trunk import decoder_layers
 from xdapo.rollout import Floats, Generation, Rollout
 from xdapo.train.advantages import gae
+from xdapo.train.cpu_layers import lean_forwards
 from xdapo.train.dealer import Hand
 from xdapo.train.export import export_adapter, export_model
 from xdapo.train.forward import Policy, Scores
@@ -96,11 +98,11 @@ class TrainWorker:
 
     def step(self, hand: Hand, lr: float) -> StepStats:
         is_plain = self._config.compile  # the compiler chooses its own kernels
-        with cpu_linear.using({} if is_plain else cpu_linear.for_training(*self._policies)):
-            stats = self._step(hand, lr)
-        if self._ranks.device.type == "cpu":
-            _trim_heap()
-        return stats
+        with (
+            _heap_trimmed() if self._ranks.device.type == "cpu" else nullcontext(),
+            cpu_linear.using({} if is_plain else lean_forwards(*self._policies)),
+        ):
+            return self._step(hand, lr)
 
     def _step(self, hand: Hand, lr: float) -> StepStats:
         stats = StepStats()
@@ -260,7 +262,10 @@ def _compile(model: Any) -> None:
                 child.compile(dynamic=True)
 
 
-def _trim_heap() -> None:
-    """Packs differ in size, so the holes that they leave in glibc's heap grow from step to step."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+@contextmanager
+def _heap_trimmed() -> Iterator[None]:
+    """The holes that generating leaves in glibc's heap do not fit training, nor the reverse."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+    trim(0)
+    yield
+    trim(0)

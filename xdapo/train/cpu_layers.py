@@ -1,0 +1,97 @@
+"""Layers for training on a CPU: products through oneDNN, and less kept for backward."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
+
+from xdapo.model.cpu_linear import Forwards, gains, plain_layers, product
+
+# Exactly down(act(gate(x)) * up(x)). Other classes with the same parts clamp or scale as well.
+_GATED = {"LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP"}
+
+
+def lean_forwards(*models: nn.Module) -> Forwards:
+    """For `cpu_linear.using`."""
+    forwards: Forwards = {}
+    for model in models:
+        linears = {layer: partial(_linear, layer) for layer in plain_layers(model)}
+        forwards.update(linears.items())
+        for module in model.modules() if linears else ():
+            if "forward" in vars(module):
+                continue
+            if _class_name(module).endswith("RMSNorm"):
+                forwards[module] = partial(_recomputed, module)
+            elif _is_gated(module) and module.down_proj in linears:
+                forwards[module] = partial(_gated, module)
+    return forwards
+
+
+def _class_name(module: nn.Module) -> str:
+    """Empty for a model's own code, which may do anything under a known name."""
+    return type(module).__name__ if type(module).__module__.startswith("transformers.") else ""
+
+
+def _is_gated(block: Any) -> bool:
+    return _class_name(block) in _GATED and block.config.hidden_act == "silu"
+
+
+def _recomputed(module: nn.Module, *args: Any, **options: Any) -> Any:
+    own = partial(type(module).forward, module, **options)
+    return checkpoint(own, *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    if not gains(layer.weight):
+        return nn.functional.linear(x, layer.weight, layer.bias)
+    # Reshaped out here: a view made inside the function could not be changed in place.
+    rows: Tensor = _Linear.apply(x.reshape(-1, layer.in_features), layer.weight, layer.bias)
+    return rows.view(*x.shape[:-1], layer.out_features)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            product(d_output, weight.T) if for_x else None,
+            product(d_output.T, x.T) if for_weight else None,
+            d_output.sum(0) if for_bias else None,
+        )
+
+
+def _gated(block: Any, x: Tensor) -> Tensor:
+    rows, down = x.reshape(-1, x.shape[-1]), block.down_proj
+    gate, up = block.gate_proj(rows), block.up_proj(rows)
+    output: Tensor = _GatedLinear.apply(gate, up, down.weight, down.bias)
+    return output.view(x.shape)
+
+
+class _GatedLinear(torch.autograd.Function):
+    """linear(silu(gate) * up). It keeps two wide tensors for backward where autograd keeps four."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        return product(nn.functional.silu(gate).mul_(up), weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weight = ctx.saved_tensors
+        *_, for_weight, for_bias = ctx.needs_input_grad
+        d_inner, opened = product(d_output, weight.T), nn.functional.silu(gate)
+        d_up = d_inner * opened
+        d_gate = torch.ops.aten.silu_backward(d_inner.mul_(up), gate)
+        d_weight = product(d_output.T, opened.mul_(up).T) if for_weight else None
+        return d_gate, d_up, d_weight, d_output.sum(0) if for_bias else None
