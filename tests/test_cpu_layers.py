@@ -34,7 +34,7 @@ def gradients_and_kept(model, forwards):
 
     with cpu_linear.using(forwards):
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            logits = model(torch.arange(20)[None], use_cache=False).logits
+            logits = model(torch.arange(20)[None] % 7, use_cache=False).logits
         trained = [p for p in model.parameters() if p.requires_grad]
         return [logits, *torch.autograd.grad(logits.sin().mean(), trained)], sum(kept.values())
 
@@ -43,11 +43,11 @@ def gradients_and_kept(model, forwards):
     ("name", "changes"),
     [
         *((name, {}) for name in ALL),
-        ("llama", {"mlp_bias": True}),
+        ("llama", {"mlp_bias": True, "pad_token_id": None}),
         ("llama", {"hidden_act": "gelu"}),
     ],
 )
-@pytest.mark.parametrize("frozen", ["nothing", "down_proj"])
+@pytest.mark.parametrize("frozen", ["nothing", "down_proj", "embed_tokens"])
 def test_lean_layers_have_the_models_own_values_and_gradients(name, changes, frozen):
     model = make_model(name, **changes)
     for path, weight in model.named_parameters():

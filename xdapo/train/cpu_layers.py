@@ -20,10 +20,13 @@ def lean_forwards(*models: nn.Module) -> Forwards:
     for model in models:
         linears = {layer: partial(_linear, layer) for layer in plain_layers(model)}
         forwards.update(linears.items())
+        trained = {layer.weight for layer in linears if layer.weight.requires_grad}
         for module in model.modules() if linears else ():
             if "forward" in vars(module):
                 continue
-            if _class_name(module).endswith("RMSNorm"):
+            if type(module) is nn.Embedding and module.weight in trained:
+                forwards[module] = partial(_tied_embedding, module)
+            elif _class_name(module).endswith("RMSNorm"):
                 forwards[module] = partial(_recomputed, module)
             elif _is_gated(module) and module.down_proj in linears:
                 forwards[module] = partial(_gated, module)
@@ -95,3 +98,29 @@ class _GatedLinear(torch.autograd.Function):
         d_gate = torch.ops.aten.silu_backward(d_inner.mul_(up), gate)
         d_weight = product(d_output.T, opened.mul_(up).T) if for_weight else None
         return d_gate, d_up, d_weight, d_output.sum(0) if for_bias else None
+
+
+def _tied_embedding(table: nn.Embedding, ids: Tensor) -> Tensor:
+    rows: Tensor = _TiedEmbedding.apply(table.weight, ids, table.padding_idx)
+    return rows
+
+
+class _TiedEmbedding(torch.autograd.Function):
+    """Adds its few rows to the head's gradient. Autograd would make a second table for them."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int | None) -> Tensor:
+        ctx.weight, ctx.ids, ctx.padding = weight, ids, padding
+        return weight[ids]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_rows: Tensor) -> tuple[None, ...]:
+        learns = ctx.ids != (-1 if ctx.padding is None else ctx.padding)
+
+        def add_rows(d_weight: Tensor) -> Tensor:
+            hook.remove()
+            return d_weight.index_add_(0, ctx.ids[learns], d_rows[learns])
+
+        hook = ctx.weight.register_hook(add_rows)  # it runs once all users of the weight have
+        return None, None, None
