@@ -5,11 +5,13 @@
 The real producer, buffer, journal and dealer run against an engine and a judger that take no time.
 A step trains 512 x 16 long-tailed responses of up to 8,192 tokens; 46% of the groups are kept, and
 each response is interrupted once. Making text, for the judger and the samples, is not included.
-The two sizes take turns, the smaller for ten times the steps, and the first step is left out.
+The two sizes take turns. Early steps differ in their work, so both make the same three, the smaller
+ten times over, each time in a new process. The first step is left out.
 """
 
 import asyncio
 import json
+import os
 import random
 import sys
 import tempfile
@@ -33,7 +35,7 @@ from xdapo.rollout import Finish, Generation, Problem, Verdict
 from xdapo.train.dealer import Dealer
 from xdapo.train.samples import plan_batch
 
-MAX_TOKENS, PACK_TOKENS, RANKS = 8192, 32768, 8
+MAX_TOKENS, PACK_TOKENS, RANKS, STEPS = 8192, 32768, 8, 3
 
 
 class InstantEngine:
@@ -67,10 +69,10 @@ def fill(hands):
     return fmean(pack.tokens for hand in hands for packs in hand for pack in packs) / PACK_TOKENS
 
 
-async def run(prompts, steps, folder):
+async def run(prompts, folder):
     experiment = c.Experiment(
         name="scale",
-        steps=steps,
+        steps=STEPS,
         sampler=c.Sampler(prompts=prompts, samples=16, max_tokens=MAX_TOKENS),
         schedule=c.Colocated(oversample=0.8),
         trainer=c.Trainer(updates=16, pack_tokens=PACK_TOKENS),
@@ -84,7 +86,7 @@ async def run(prompts, steps, folder):
         buffer, InstantEngine(buffer), SingleTurn(Sampling(MAX_TOKENS)), judge, journal
     )
     empty = process.memory_info().rss
-    for step in range(1, steps + 1):
+    for step in range(1, STEPS + 1):
         tell_parent("begin")
         journal.begin(step, {})
         groups = await producer.next_batch()
@@ -107,16 +109,24 @@ async def run(prompts, steps, folder):
     await producer.close()
 
 
+def repeat(runs, **settings):
+    asyncio.run(run(**settings))
+    if runs > 1:
+        left = json.dumps({"runs": runs - 1, **settings})
+        os.execv(sys.executable, [sys.executable, __file__, left])
+
+
 def main():
     with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
-        sizes = {512: (21, small), 5120: (3, large)}
-        sides = [Side(__file__, 2, prompts=n, steps=s, folder=f) for n, (s, f) in sizes.items()]
+        sizes = {512: (10, small), 5120: (1, large)}
+        sides = [Side(__file__, 2, prompts=n, runs=r, folder=f) for n, (r, f) in sizes.items()]
         take_turns(sides)
-    rows = [{key: fmean(s[key] for s in side.steps[1:]) for key in side.steps[0]} for side in sides]
+    counted = [[step for n, step in enumerate(side.steps) if n % STEPS] for side in sides]
+    rows = [{key: fmean(step[key] for step in steps) for key in steps[0]} for steps in counted]
     for prompts, row in zip(sizes, rows, strict=True):
         print(json.dumps({"rollouts": prompts * 16} | {k: round(v, 3) for k, v in row.items()}))
     print(json.dumps({key: round(rows[1][key] / rows[0][key], 1) for key in ("s", "gb")}))
 
 
 if __name__ == "__main__":
-    asyncio.run(run(**json.loads(sys.argv[1]))) if sys.argv[1:] else main()
+    repeat(**json.loads(sys.argv[1])) if sys.argv[1:] else main()
