@@ -18,7 +18,7 @@ from xdapo.data.demo import demo_rows
 PLACES = ("trained", "filtered", "expired", "failed", "pending")
 
 
-def plain_accuracy(folder, experiment):
+def plain_accuracy(folder, experiment, must_stop=True):
     """Greedy `generate` on the held-out problems, with none of xdapo's engine or judger."""
     model = AutoModelForCausalLM.from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
@@ -35,20 +35,22 @@ def plain_accuracy(folder, experiment):
     right = 0
     for row, ids in zip(rows, outputs[:, prompts["input_ids"].shape[1] :], strict=True):
         numbers = re.findall(r"-?\d+", tokenizer.decode(ids, skip_special_tokens=True))
-        right += tokenizer.eos_token_id in ids and numbers[-1:] == [row["answer"]]
+        counts = tokenizer.eos_token_id in ids or not must_stop
+        right += counts and numbers[-1:] == [row["answer"]]
     return right / len(rows)
 
 
 def summarise(folder):
     experiment = json.loads((folder / "config.json").read_text())["experiment"]
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    steps = rows[1:]
+    steps, start = rows[1:], experiment["model"]["path"]
     return {
         "seed": experiment["seed"],
         "accuracy": {row["step"]: row["eval/accuracy"] for row in rows if "eval/accuracy" in row},
         "sampled_accuracy": {row["step"]: row["rollout/accuracy"] for row in steps},
         "cut_off": [rows[0]["eval/cut_off"], rows[-1]["eval/cut_off"]],
         "mean_tokens": [rows[0]["eval/mean_tokens"], rows[-1]["eval/mean_tokens"]],
+        "start_with_cut_off_answers": plain_accuracy(start, experiment, must_stop=False),
         "plain_transformers_accuracy": plain_accuracy(folder / "hf/final", experiment),
         "samples_spanning_versions": sum(row["rollout/resumed"] for row in steps),
         "oldest_token": max(row["staleness/max"] for row in steps),
