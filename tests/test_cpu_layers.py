@@ -4,8 +4,11 @@ import pytest
 import torch
 from tiny import ALL, make_model
 
+from xdapo import config as c
 from xdapo.model import cpu_linear
 from xdapo.train.cpu_layers import lean_forwards
+from xdapo.train.ranks import Ranks
+from xdapo.train.worker import TrainWorker
 
 
 @pytest.mark.parametrize("shape", [(7,), (1, 7), (2, 3), (0,), ()])
@@ -52,8 +55,16 @@ def test_lean_layers_have_the_models_own_values_and_gradients(name, changes, fro
     model = make_model(name, **changes)
     for path, weight in model.named_parameters():
         weight.requires_grad_(frozen not in path)
+        if path.endswith("bias"):  # they start at zero, which would hide a lost one
+            weight.data.normal_()
     ours, own = (gradients_and_kept(model, f)[0] for f in (lean_forwards(model), {}))
     torch.testing.assert_close(ours, own, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "is_tied"), [("llama", True), ("qwen2", False)])
+def test_only_a_tied_embedding_adds_to_the_heads_gradient(name, is_tied):
+    model = make_model(name)
+    assert (model.get_input_embeddings() in lean_forwards(model)) == is_tied
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral_sliding", "qwen2", "qwen3"])
@@ -63,3 +74,12 @@ def test_lean_layers_keep_two_wide_tensors_and_two_norms_fewer_in_each_layer(nam
     config = model.config
     spared = 2 * (config.intermediate_size + config.hidden_size) * config.num_hidden_layers
     assert own - ours >= 20 * spared
+
+
+@pytest.mark.parametrize(("device", "is_lean"), [("cpu", True), ("cuda", False)])
+def test_weights_offloaded_from_a_gpu_get_no_cpu_layers(device, is_lean):
+    model = make_model("llama")
+    worker = TrainWorker(model, c.Trainer(), c.PolicyLoss(), torch.float32)
+    worker._ranks = Ranks(torch.device(device))
+    worker._step = lambda *_: any("forward" in vars(module) for module in model.modules())
+    assert worker.step([], 0.0) == is_lean

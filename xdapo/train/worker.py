@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -97,11 +97,10 @@ class TrainWorker:
         self.policy.force_routes(None)  # the engine may run this very model
 
     def step(self, hand: Hand, lr: float) -> StepStats:
+        if self._ranks.device.type != "cpu":  # the weights cannot tell: they may be offloaded
+            return self._step(hand, lr)
         is_plain = self._config.compile  # the compiler chooses its own kernels
-        with (
-            _heap_trimmed() if self._ranks.device.type == "cpu" else nullcontext(),
-            cpu_linear.using({} if is_plain else lean_forwards(*self._policies)),
-        ):
+        with _heap_trimmed(), cpu_linear.using({} if is_plain else lean_forwards(*self._policies)):
             return self._step(hand, lr)
 
     def _step(self, hand: Hand, lr: float) -> StepStats:
