@@ -497,6 +497,7 @@ def test_a_run_on_cuda_goes_on_from_its_checkpoint():
 
 def test_a_resume_keeps_the_size(monkeypatch, capsys):
     sizes = "experiment = c.by_size(full=experiment.replace(seed=1), small=experiment)"
+    sizes += ".replace(steps=5)"  # as a user adds to a config
     Path("tiny.py").write_text(CONFIG + sizes)
     monkeypatch.setenv("SIZE", "full")
     assert go("steps=1") == 0
@@ -544,6 +545,12 @@ def test_a_replay_refuses_what_only_some_settings_make_the_trainer_read(setting,
     crash_after(1, setting)
     assert go("steps=99", setting, change, "--accept-changes") == 2
     assert f"needs its own {change.partition('=')[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("change", "status"), [("penalty=0.5", 0), ("filter=true", 2)])
+def test_a_replay_reads_the_overlong_filter_but_not_the_penalty(change, status):
+    crash_after(1, setting := "overlong.buffer_tokens=8")
+    assert go("steps=2", setting, f"overlong.{change}", "--accept-changes") == status
 
 
 def test_a_critic_can_join_a_run_and_leave_it():

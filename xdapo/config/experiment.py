@@ -51,6 +51,11 @@ class Experiment(Section):
 
     _size: str | None = None  # which size `by_size` chose, and why
 
+    def replace(self, **changes: Any) -> Self:
+        changed = super().replace(**changes)
+        changed._size = self._size
+        return changed
+
     @field_validator("engine", mode="before")
     @classmethod
     def _embedded_by_default(cls, value: Any) -> Any:

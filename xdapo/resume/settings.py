@@ -22,7 +22,7 @@ _NEUTRAL = re.compile(
     r"|trainer\.(pack_tokens|activation_checkpointing|sequence_parallel|offload|compile)"
 )
 # What the trainer reads that the journal does not hold.
-_REPLAYED = re.compile(r"(model|loss|overlong)(\..*)?|trainer\.(?!lr|warmup|updates).*")
+_REPLAYED = re.compile(r"(model|loss)(\..*)?|overlong(\.filter)?|trainer\.(?!lr|warmup|updates).*")
 _UNSET = object()
 
 
