@@ -111,6 +111,13 @@ def test_the_bonus_is_a_share_of_the_last_improvement_and_does_not_feed_itself()
     assert bonuses == pytest.approx([0, 0, 0.1, 0, 0, 0.02])
 
 
+def test_a_judgers_own_part_named_progress_is_not_taken_for_the_bonus():
+    source = sampler(1, progress_bonus=0.2, loss=c.PolicyLoss(advantage="batch"))
+    step(source, 1, 1)
+    step(source, 2, 1, lambda _: Verdict(0.5, parts={"progress": 0.5}))
+    assert source.draw().rollouts[0].bonus == pytest.approx(0.1)
+
+
 def test_over_many_epochs_a_newly_opened_problem_is_drawn_no_more_than_the_others():
     source = sampler(columns=lambda n: {"difficulty": n}, curriculum=c.Curriculum(), steps=200)
     late = [step(source, done + 1, 10) for done in range(200)][-40:]

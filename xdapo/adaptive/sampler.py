@@ -12,7 +12,7 @@ from xdapo.adaptive.temperature import Thermostat
 from xdapo.config import Experiment
 from xdapo.data.prompts import Prompter
 from xdapo.data.sampler import ProblemSampler, Share, stream
-from xdapo.rollout import Group, Problem, Verdict
+from xdapo.rollout import Group, Problem
 
 
 class Result(NamedTuple):
@@ -78,7 +78,7 @@ class AdaptiveSampler(ProblemSampler):
             self._thermostat.observe(v.reward for _, verdicts in groups for v in verdicts)
         for group, verdicts in groups:
             if verdicts and (self._curriculum or self._experiment.progress_bonus):
-                self._note(group.problem.id, verdicts)
+                self._note(group)
         if self._curriculum and (config := self._experiment.curriculum):
             if total := config.widen_steps or self._experiment.steps:
                 progress = steps / max(total - 1, 1)
@@ -88,9 +88,10 @@ class AdaptiveSampler(ProblemSampler):
             self._curriculum.advance(self.drawn, progress)
             self._arrange()
 
-    def _note(self, key: str, verdicts: list[Verdict]) -> None:
-        reward = fmean(verdict.reward - verdict.parts.get("progress", 0) for verdict in verdicts)
-        marks = [verdict.correct for verdict in verdicts if verdict.correct is not None]
+    def _note(self, group: Group) -> None:
+        key, verdicts = group.problem.id, group.verdicts()
+        reward = fmean(verdict.reward - rollout.bonus for rollout, verdict in verdicts)
+        marks = [verdict.correct for _, verdict in verdicts if verdict.correct is not None]
         before = self._results[key].reward if key in self._results else reward
         ease = fmean(marks) if len(marks) == len(verdicts) else reward
         self._results[key] = Result(reward, reward - before, ease)
