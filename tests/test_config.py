@@ -45,6 +45,11 @@ def test_a_field_of_a_section_that_is_turned_off_is_refused():
         load("filter.max_batches=5", "filter=none")
 
 
+def test_a_section_that_was_reset_takes_new_data():
+    data = load("data={}", "data.train=mine.jsonl", "data.max_prompt_tokens=64").data
+    assert data.train == "mine.jsonl"
+
+
 def test_epochs_replace_steps():
     experiment = load("epochs=2")
     assert (experiment.steps, experiment.epochs) == (None, 2)

@@ -101,7 +101,7 @@ def _set(values: dict[str, Any], section: type[Section], path: list[str], text: 
         values["data"] = _changed_sources(values.get("data"), path[1:], text)
         return
     if section is Data and path[0] in ("train", "eval"):
-        values[path[0]] = _changed_sources(values[path[0]], path[1:], text)
+        values[path[0]] = _changed_sources(values.get(path[0]), path[1:], text)
         return
     if len(path) > 1:  # into a dict, such as model.config_overrides.rope_parameters.rope_theta
         for name in path[:-1]:
