@@ -150,6 +150,11 @@ def test_init_writes_a_config_that_runs_and_overwrites_nothing():
     assert Path("runs/my_run/hf/final/config.json").exists()
 
 
+def test_init_names_the_file_that_it_wrote():
+    assert run_command(["init", name := "dapo_math_async_v2.py"]) == 0
+    assert f"xdapo.launch {name}" in Path(name).read_text()
+
+
 def test_data_prints_problems_as_training_sees_them(capsys):
     assert run_command(["data", "data.jsonl", "--config", "tiny.py"]) == 0
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]

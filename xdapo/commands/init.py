@@ -18,8 +18,9 @@ def run(arguments: Namespace) -> None:
     package, target = Path(__file__).parent.parent, arguments.file
     packaged = package / "config" / "starter.py.txt"  # a wheel's copy of the checkout's config
     source = packaged if packaged.exists() else package.parent / "configs" / "dapo_math_async.py"
-    text = source.read_text().replace("configs/dapo_math_async.py", target.name)
-    text = text.replace("dapo_math_async", re.sub(r"\W", "_", target.stem))
+    name = re.sub(r"\W", "_", target.stem)
+    parts = source.read_text().split("configs/dapo_math_async.py")
+    text = target.name.join(part.replace("dapo_math_async", name) for part in parts)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("x", encoding="utf-8") as file:
