@@ -136,6 +136,12 @@ def test_a_judger_of_rewards_alone_gets_no_accuracy_from_a_collapse(tmp_path):
     assert states([RunReader(tmp_path)])[0]["sets"][0]["last"] == {"step": 5, "reward": -1}
 
 
+def test_a_custom_metric_is_never_taken_for_a_set(tmp_path):
+    write(tmp_path / "metrics.jsonl", [{"step": 0, "eval/reward": 1, "eval/custom/mean_tokens": 9}])
+    [shown] = states([RunReader(tmp_path)])[0]["sets"]
+    assert shown["first"]["reward"] == 1
+
+
 def test_a_launcher_that_was_killed_stops_showing_as_running(tmp_path):
     reader = make_run(tmp_path, [0, 0], steps=5)
     for age, state, left in ((5, "running", 30), (500, "silent", None)):

@@ -100,7 +100,8 @@ def _state(reader: RunReader, name: str) -> Row:
 def _evaluations(rows: list[Row]) -> list[Row]:
     """Each set's first and latest figures. The headline's own keys count only if it has no name."""
     keys = dict.fromkeys(key for row in rows for key in row if key.startswith("eval/"))
-    named = [match[1] for key in keys if (match := re.fullmatch(r"eval/([^/]+)/mean_tokens", key))]
+    matches = (re.fullmatch(r"eval/(?!custom/)([^/]+)/mean_tokens", key) for key in keys)
+    named = [match[1] for match in matches if match]
     sets = []
     for name in named or ["default"] * bool(keys):
         prefix = f"eval/{name}/" if named else "eval/"

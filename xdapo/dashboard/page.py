@@ -12,6 +12,7 @@ from typing import Any
 from xdapo.dashboard import samples
 from xdapo.dashboard.overview import curves, states
 from xdapo.dashboard.reader import Row, RunReader
+from xdapo.report.folder import file_name, path_of
 
 _STATIC = Path(__file__).parent / "static"
 _SCRIPTS = ("common.js", "charts.js", "samples.js", "app.js")
@@ -63,8 +64,8 @@ def snapshot(reader: RunReader) -> bytes:
     files: dict[str, list[int]] = {"step": [], "eval": []}
     paths = set()
     for kind, step in newest + older:
-        file = samples.file_name(kind, step)
-        paths.add(path := samples.path_of(file))
+        file = file_name(kind, step)
+        paths.add(path := path_of(file))
         if (kind, step) in newest:
             excerpt = _excerpt(reader, file, min(room, _NEWEST_BYTES))
         else:

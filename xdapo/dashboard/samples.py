@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from xdapo.dashboard.reader import Row, RunReader, number
+from xdapo.report.folder import path_of, sample_file
 
 _MOST_COLUMNS, _MOST_PROBLEMS = 32, 1000  # of a grid
 _FEW_COLUMNS = 4
@@ -17,14 +18,6 @@ _KINDS = ("lost", "learnt", "unsolved", "solved", "no verdict")
 _PREVIEW, _OPENING = 120, 40  # characters
 _LISTED = ("problem_id", "correct", "fate", "finish", "tokens")
 _SHOWN = (*_LISTED, "problem", "gold", "answer", "parts", "error", "group")
-
-
-def file_name(kind: str, step: int) -> str:
-    return f"{kind}-{step:06d}"
-
-
-def path_of(file: str) -> str:
-    return f"samples/{file}.jsonl"
 
 
 def listing(reader: RunReader, file: str) -> Row:
@@ -93,7 +86,7 @@ def grid_steps(reader: RunReader) -> list[int]:
 def grid(reader: RunReader) -> Row:
     """By set: its problems, each with its share of right responses at each of `steps`."""
     steps = grid_steps(reader)
-    paths = [path_of(file_name("eval", step)) for step in steps]
+    paths = [sample_file("eval", step) for step in steps]
     reader.forget("scores", but=set(paths))
     sets: defaultdict[str, dict[str, Row]] = defaultdict(dict)
     for column, path in enumerate(paths):

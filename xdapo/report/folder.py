@@ -182,5 +182,13 @@ def _line(row: Record) -> bytes:
     return json.dumps(row).encode() + b"\n"
 
 
+def file_name(kind: str, step: int) -> str:
+    return f"{kind}-{step:06d}"
+
+
+def path_of(file: str) -> str:
+    return f"samples/{file}.jsonl"
+
+
 def sample_file(kind: str, step: int) -> str:
-    return f"samples/{kind}-{step:06d}.jsonl"
+    return path_of(file_name(kind, step))
