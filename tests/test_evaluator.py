@@ -163,10 +163,13 @@ def test_eval_gives_an_export_the_figures_that_its_run_gave_it(with_sets, monkey
 
 
 @pytest.mark.usefixtures("project")
-def test_a_metric_function_that_fails_costs_only_its_own_figure(capsys):
-    Path("tiny.py").write_text(CONFIG.replace("every=2", "metrics=lambda samples: 1 / 0"))
+@pytest.mark.parametrize("error", ["ZeroDivisionError", "asyncio.CancelledError", "SystemExit"])
+def test_a_metric_function_that_fails_costs_only_its_own_figure(error, capsys):
+    function = f"import asyncio\nasync def fail(samples):\n    raise {error}\n"
+    Path("tiny.py").write_text(function + CONFIG.replace("every=2", "metrics=fail"))
     assert train("steps=1") == 0
-    assert "evaluator.metrics failed, and is left out: ZeroDivision" in capsys.readouterr().err
+    warning = capsys.readouterr().err.partition("evaluator.metrics failed, and is left out")[2]
+    assert error.rpartition(".")[2] in warning
     assert all("eval/accuracy" in row for row in lines("metrics.jsonl"))
 
 

@@ -12,10 +12,12 @@ from xdapo.threads import in_own_thread
 
 
 class UserCalls:
-    def __init__(self, section: str, workers: int, timeout_s: float) -> None:
+    def __init__(self, section: str, workers: int, timeout_s: float, is_set: bool = True) -> None:
+        """`is_set`: whether the deadline is a field of that section."""
         self._section = section
         self._turns = asyncio.Semaphore(workers)
         self._timeout_s = timeout_s
+        self._limit = f"{timeout_s:g} s" + f" ({section}.timeout_s)" * is_set
 
     async def run(
         self, function: Callable[..., Any], args: tuple[Any, ...], keywords: Mapping[str, Any]
@@ -36,8 +38,7 @@ class UserCalls:
             except TimeoutError:
                 if not deadline.expired():
                     raise
-                limit = f"{self._timeout_s:g} s ({self._section}.timeout_s)"
-                raise TimeoutError(f"no result in {limit}") from None
+                raise TimeoutError(f"no result in {self._limit}") from None
 
 
 class ColumnBinder:

@@ -1,7 +1,6 @@
 """Scores each evaluation set on one version of the weights, apart from the buffer and its seeds."""
 
 import asyncio
-import inspect
 import logging
 import math
 from collections.abc import Hashable, Mapping
@@ -19,7 +18,7 @@ from xdapo.report.estimators import interval, majority, pass_at
 from xdapo.report.metrics import Metrics, response_metrics
 from xdapo.report.samples import Sample, sample_rows
 from xdapo.rollout import Group, Rollout
-from xdapo.threads import in_own_thread
+from xdapo.user_code import UserCalls
 
 _METRICS_S = 600  # for the user's function
 
@@ -106,10 +105,8 @@ class Evaluator:
         if not config or not config.metrics:
             return {}
         try:
-            async with asyncio.timeout(_METRICS_S):
-                result = await in_own_thread(config.metrics, [dict(row) for row in rows])
-                if inspect.isawaitable(result):
-                    result = await result
+            calls = UserCalls("function", 1, _METRICS_S, is_set=False)
+            result = await calls.run(config.metrics, ([dict(row) for row in rows],), {})
             if not isinstance(result, Mapping):
                 result = {getattr(config.metrics, "__name__", "metric").strip("<>"): result}
             values = {f"custom/{key}": float(value) for key, value in result.items()}
