@@ -8,6 +8,7 @@ import torch
 
 from xdapo.config import VLLM
 from xdapo.model.lora import target_layers
+from xdapo.model.trunk import key_shape
 from xdapo.plan import Plan
 
 _FP32 = 4  # bytes
@@ -87,7 +88,7 @@ def _activations(plan: Plan, config: Any) -> float:
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
     if expert := getattr(config, "moe_intermediate_size", None):
         inner = expert * (getattr(config, "num_experts_per_tok", None) or 1)
-    layer = 10 * hidden + 4 * inner  # what backward needs of norms, attention and a gated MLP
+    layer = 10 * hidden + 4 * inner  # backward needs at most this of norms, attention and the MLP
     # Checkpointing keeps each layer's input. One layer's gradients come on top in either case.
     is_checkpointed = plan.experiment.trainer.activation_checkpointing
     kept = layers * hidden + layer if is_checkpointed else layers * layer
@@ -111,11 +112,10 @@ def _gathered(plan: Plan, config: Any, parameters: int) -> float:
 
 def _cache_values(config: Any, split: int) -> float:
     """For one token. A model with no attention has none."""
-    if not (heads := getattr(config, "num_attention_heads", None)):
+    if not getattr(config, "num_attention_heads", None):
         return 0
-    shared = getattr(config, "num_key_value_heads", None) or heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return float(2 * config.num_hidden_layers * max(shared / split, 1) * size)
+    heads, size = key_shape(config)
+    return float(2 * config.num_hidden_layers * max(heads / split, 1) * size)
 
 
 def _available(plan: Plan) -> float | None:

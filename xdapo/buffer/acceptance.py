@@ -13,9 +13,7 @@ class AcceptanceRate:
     """(kept + 1) / (judged + 1) over the last eight steps, fixed during a step."""
 
     def __init__(self, floor: float) -> None:
-        self.steps: deque[Sequence[int]] = deque(
-            maxlen=_RATE_STEPS
-        )  # how many were kept and judged in each
+        self.steps: deque[Sequence[int]] = deque(maxlen=_RATE_STEPS)  # (kept, judged) of each
         self._floor = floor
 
     @property

@@ -8,7 +8,6 @@ from bisect import bisect, insort
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from operator import countOf
 from typing import Any, Protocol
 
 from xdapo.buffer.acceptance import AcceptanceRate, DrySpell
@@ -182,7 +181,7 @@ class ReplayBuffer:
 
     def _begin_step(self) -> None:
         self._tail = self._choose_tail()
-        self._early_kept = countOf(self._early.values(), Outcome.KEPT)
+        self._early_kept = 0
         limit = self._schedule.max_staleness or math.inf  # at 0 all are due, so none goes first
         groups = {**self._open, **self._ready}
         self._due = {number for number, g in groups.items() if g.age(self.version) >= limit}

@@ -183,7 +183,7 @@ class Trainer(Section):
 
 
 class Checkpoint(Section):
-    every: PositiveInt | None = 10  # None: only at a stop, the end and a best evaluation
+    every: PositiveInt | None = 10  # None: no regular ones
     keep_last: PositiveInt = 2
     keep_every: PositiveInt | None = None
     keep_best: bool = True

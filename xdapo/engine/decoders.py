@@ -23,7 +23,7 @@ from xdapo.model import cpu_linear
 from xdapo.model.attention import PackedAttention, run_packed
 from xdapo.model.layout import lay_out
 from xdapo.model.routing import RouteRecorder
-from xdapo.model.trunk import run_plain, run_trunk
+from xdapo.model.trunk import key_shape, run_plain, run_trunk
 from xdapo.rollout import Ids, Routes
 
 _PREFILL_TOKENS = 8192  # of one pass, unless a single sequence is longer
@@ -86,9 +86,7 @@ class BatchedDecoder(Decoder):
         self._linears: cpu_linear.Forwards | None = None
         self._max_length = max_length
         self._memory_fraction = memory_fraction
-        self._cache: Tensor | None = (
-            None  # [layers, key and value, slots, heads, length, head size]
-        )
+        self._cache: Tensor | None = None  # [layers, key and value, slots, heads, length, size]
         self._slots: list[int] = []  # of each row; always a permutation of 0 to rows - 1
         self._lengths: list[int] = []  # of each row
 
@@ -103,13 +101,8 @@ class BatchedDecoder(Decoder):
     def _allocated(self) -> Tensor:
         if self._cache is None:
             config = self._model.config.get_text_config()
-            heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-            size = getattr(config, "head_dim", None)
-            row = (
-                heads,
-                self._max_length,
-                size or config.hidden_size // config.num_attention_heads,
-            )
+            heads, size = key_shape(config)
+            row = heads, self._max_length, size
             layers, dtype, device = config.num_hidden_layers, self._model.dtype, self._model.device
             row_bytes = layers * 2 * int(np.prod(row)) * dtype.itemsize
             slots = min(

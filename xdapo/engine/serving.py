@@ -1,6 +1,6 @@
 """An engine's async face: it steps a batcher, the embedded one or vLLM's, on the compute thread.
 
-The serving task waits for a request, and then for each step of the batcher.
+The serving task lives while there are requests, and waits for each step of the batcher.
 `generate` waits for its job to finish, for `interrupt`, or for a fault or stall of a step.
 """
 

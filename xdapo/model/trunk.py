@@ -50,6 +50,13 @@ def run_plain(model: Any, ids: Tensor, keep: int, **arguments: Any) -> Any:
     return model(input_ids=ids[None], logits_to_keep=keep, **arguments)
 
 
+def key_shape(config: Any) -> tuple[int, int]:
+    """A token's key in one layer: its heads, and their size."""
+    heads = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return getattr(config, "num_key_value_heads", None) or heads, size
+
+
 def decoder_layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 

@@ -1,7 +1,7 @@
 """The losses, as pure functions of whole responses' per-token values. They never see chunks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class LossOutput:
     loss: Tensor  # these tokens' part of the update's loss
     clipped: Tensor  # bool per token: a clip changed it
     capped: Tensor  # bool per token: its importance weight was truncated or masked
-    terms: dict[str, Tensor] = field(default_factory=dict)  # per token, before their coefficients
+    terms: dict[str, Tensor]  # per token, before their coefficients
 
 
 def token_shares(config: PolicyLoss, lengths: list[int], max_tokens: int) -> list[float]:
