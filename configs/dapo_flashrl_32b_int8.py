@@ -1,6 +1,7 @@
 """SkyRL's FlashRL recipe: rollouts from int8 weights, corrected by truncated importance sampling.
 
-    SIZE=full python -m xdapo.launch configs/dapo_flashrl_32b_int8.py [key=value ...]
+    SIZE=full sbatch --nodes=2 --gpus-per-node=8 --exclusive launch/slurm.sh \
+        configs/dapo_flashrl_32b_int8.py [key=value ...]
 
 The full size takes two nodes of eight GPUs, or WORLD_SIZE of them. vLLM also has
 engine.quantization=fp8.

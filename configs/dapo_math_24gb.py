@@ -2,7 +2,7 @@
 
     SIZE=full DATA_PATH=dapo-math-17k.parquet python -m xdapo.launch configs/dapo_math_24gb.py
 
-A full fine-tune takes 16 bytes a parameter, 25 GB here. To hold that in host memory instead, add
+A full fine-tune takes at least 16 bytes a parameter, 25 GB here. To hold that in host memory, add
 model.lora=none trainer.offload=true trainer.lr=1e-6. LoRA needs `pip install "xdapo[lora]"`.
 """
 

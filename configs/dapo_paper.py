@@ -1,6 +1,6 @@
 """DAPO as its paper has it (arXiv 2503.14476): synchronous, with no dual clip and no correction.
 
-    SIZE=full WORLD_SIZE=16 python -m xdapo.launch configs/dapo_paper.py [key=value ...]
+    SIZE=full sbatch --nodes=16 --gpus-per-node=8 --exclusive launch/slurm.sh configs/dapo_paper.py
 
 `xdapo check CONFIG` prints how any config differs from what the paper states.
 """
