@@ -70,7 +70,7 @@ def workload(folder, steps, seed, updates):
         filter=None,
         judger=c.MathJudger(extract="last_number"),
         overlong=c.Overlong(buffer_tokens=24),
-        loss=c.PolicyLoss(dual_clip=None, tis_cap=None, chunk_tokens=256),
+        loss=c.PolicyLoss(dual_clip=None, tis_cap=None, chunk_tokens=448),
         trainer=c.Trainer(
             lr=2e-5, updates=updates, pack_tokens=448, activation_checkpointing=False
         ),

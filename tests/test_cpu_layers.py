@@ -50,13 +50,13 @@ def gradients_and_kept(model, forwards):
         ("llama", {"hidden_act": "gelu"}),
     ],
 )
-@pytest.mark.parametrize("frozen", ["nothing", "down_proj", "embed_tokens"])
+@pytest.mark.parametrize("frozen", ["nothing", "down_proj", "embed_tokens", "norm"])
 def test_lean_layers_have_the_models_own_values_and_gradients(name, changes, frozen):
     model = make_model(name, **changes)
     for path, weight in model.named_parameters():
         weight.requires_grad_(frozen not in path)
-        if path.endswith("bias"):  # they start at zero, which would hide a lost one
-            weight.data.normal_()
+        if weight.dim() == 1:  # biases and norms start at 0 and 1, which would hide a lost one
+            weight.data.add_(0.3 * torch.randn_like(weight))
     ours, own = (gradients_and_kept(model, f)[0] for f in (lean_forwards(model), {}))
     torch.testing.assert_close(ours, own, rtol=1e-4, atol=1e-4)
 

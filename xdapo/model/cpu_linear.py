@@ -15,7 +15,8 @@ _USUAL_ROWS = 64  # of an engine's step
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear` with no gradient."""
     if gains(weight) and x.numel():
-        return _through_onednn(weight, bias, x)
+        # Torch copies a transposed matrix on one thread, but a stack of them on all.
+        return _through_onednn(weight, bias, x[None].contiguous().view(x.shape))
     return nn.functional.linear(x, weight, bias)
 
 

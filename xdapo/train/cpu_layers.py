@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint
 
 from xdapo.model.cpu_linear import Forwards, gains, plain_layers, product
 
 # Exactly down(act(gate(x)) * up(x)). Other classes with the same parts clamp or scale as well.
 _GATED = {"LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP"}
+# Exactly weight * x / rms(x). Others add one to the weight, or have a gate.
+_NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"}
 
 
 def lean_forwards(*models: nn.Module) -> Forwards:
@@ -26,8 +27,8 @@ def lean_forwards(*models: nn.Module) -> Forwards:
                 continue
             if type(module) is nn.Embedding and module.weight in trained:
                 forwards[module] = partial(_tied_embedding, module)
-            elif _class_name(module).endswith("RMSNorm"):
-                forwards[module] = partial(_recomputed, module)
+            elif _class_name(module) in _NORMS:
+                forwards[module] = partial(_norm, module)
             elif _is_gated(module) and module.down_proj in linears:
                 forwards[module] = partial(_gated, module)
     return forwards
@@ -42,9 +43,29 @@ def _is_gated(block: Any) -> bool:
     return _class_name(block) in _GATED and block.config.hidden_act == "silu"
 
 
-def _recomputed(module: nn.Module, *args: Any, **options: Any) -> Any:
-    own = partial(type(module).forward, module, **options)
-    return checkpoint(own, *args, use_reentrant=False, preserve_rng_state=False)
+def _norm(layer: Any, x: Tensor) -> Any:
+    if x.dtype == layer.weight.dtype == torch.float32:
+        return _Norm.apply(x, layer.weight, layer.variance_epsilon)
+    return type(layer).forward(layer, x)  # which rounds as the engine does
+
+
+class _Norm(torch.autograd.Function):
+    """It keeps no normalised copy of `x`, and makes half as many passes as autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = x.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors
+        unit = x * scale
+        along = d_output * unit
+        d_x = (d_output * weight).addcmul_(unit, along @ weight[:, None], value=-1 / len(weight))
+        return d_x.mul_(scale), along.sum_to_size(weight.shape), None
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:

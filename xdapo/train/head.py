@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from xdapo.model.cpu_linear import product
 
 _CPU_CACHE_ROWS = 16
-_CPU_BLOCK_WORDS = 1024
+_CPU_BLOCK_WORDS = 256
 
 
 def score_logits(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
