@@ -113,7 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", choices=["step", "accuracy"], nargs="?", default="step")
     parser.add_argument("--steps", type=int, help="2 for step, and at most 16 for accuracy")
-    parser.add_argument("--micro-batch", type=int, default=16, help="TRL's")
+    parser.add_argument("--micro-batch", type=int, default=8, help="TRL's")
     group = parser.add_argument_group("for accuracy")
     group.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     group.add_argument("--sides", choices=TURN_S, nargs="+", default=list(TURN_S))
