@@ -61,6 +61,12 @@ def test_lean_layers_have_the_models_own_values_and_gradients(name, changes, fro
     torch.testing.assert_close(ours, own, rtol=1e-4, atol=1e-4)
 
 
+def test_a_norm_in_bf16_rounds_as_the_models_own():
+    model = make_model("llama").bfloat16()
+    norm, x = model.model.norm, torch.randn(9, model.config.hidden_size).bfloat16()
+    assert torch.equal(lean_forwards(model)[norm](x), norm(x))
+
+
 @pytest.mark.parametrize(("name", "is_tied"), [("llama", True), ("qwen2", False)])
 def test_only_a_tied_embedding_adds_to_the_heads_gradient(name, is_tied):
     model = make_model(name)

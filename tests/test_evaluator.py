@@ -163,13 +163,24 @@ def test_eval_gives_an_export_the_figures_that_its_run_gave_it(with_sets, monkey
 
 
 @pytest.mark.usefixtures("project")
-@pytest.mark.parametrize("error", ["ZeroDivisionError", "asyncio.CancelledError", "SystemExit"])
-def test_a_metric_function_that_fails_costs_only_its_own_figure(error, capsys):
-    function = f"import asyncio\nasync def fail(samples):\n    raise {error}\n"
+@pytest.mark.parametrize(
+    ("kind", "body", "message"),
+    [
+        ("def", "1 / 0", "ZeroDivisionError"),
+        ("async def", "raise asyncio.CancelledError", "CancelledError"),
+        ("async def", "raise SystemExit", "SystemExit"),
+        ("async def", "await asyncio.Event().wait()", "no result in 2 s\n"),
+    ],
+)
+def test_a_metric_function_that_fails_costs_only_its_own_figure(
+    kind, body, message, capsys, monkeypatch
+):
+    monkeypatch.setattr("xdapo.report.evaluator._METRICS_S", 2)
+    function = f"import asyncio\n{kind} fail(samples):\n    {body}\n"
     Path("tiny.py").write_text(function + CONFIG.replace("every=2", "metrics=fail"))
     assert train("steps=1") == 0
     warning = capsys.readouterr().err.partition("evaluator.metrics failed, and is left out")[2]
-    assert error.rpartition(".")[2] in warning
+    assert message in warning
     assert all("eval/accuracy" in row for row in lines("metrics.jsonl"))
 
 
