@@ -1,6 +1,7 @@
 """DAPO as its paper has it (arXiv 2503.14476): synchronous, with no dual clip and no correction.
 
-    SIZE=full sbatch --nodes=16 --gpus-per-node=8 --exclusive launch/slurm.sh configs/dapo_paper.py
+    SIZE=full sbatch --nodes=16 --gpus-per-node=8 --exclusive launch/slurm.sh \
+        configs/dapo_paper.py [key=value ...]
 
 `xdapo check CONFIG` prints how any config differs from what the paper states.
 """

@@ -88,7 +88,7 @@ def _activations(plan: Plan, config: Any) -> float:
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
     if expert := getattr(config, "moe_intermediate_size", None):
         inner = expert * (getattr(config, "num_experts_per_tok", None) or 1)
-    layer = 10 * hidden + 4 * inner  # backward needs at most this of norms, attention and the MLP
+    layer = 10 * hidden + 4 * inner  # about what backward needs of norms, attention and the MLP
     # Checkpointing keeps each layer's input. One layer's gradients come on top in either case.
     is_checkpointed = plan.experiment.trainer.activation_checkpointing
     kept = layers * hidden + layer if is_checkpointed else layers * layer
