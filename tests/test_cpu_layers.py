@@ -1,11 +1,18 @@
-"""The trainer's layers for a CPU, against those of torch and transformers."""
+"""The trainer's and the engine's layers for a CPU, against those of torch and transformers."""
 
+import copy
+
+import peft
 import pytest
 import torch
-from tiny import ALL, make_model
+from tiny import ALL, FAST, ids, make_model
 
 from xdapo import config as c
+from xdapo.engine.cpu_layers import packed_forwards
+from xdapo.engine.decoders import BatchedDecoder
+from xdapo.engine.int8 import quantize_layers
 from xdapo.model import cpu_linear
+from xdapo.model.trunk import decoder_layers
 from xdapo.train.cpu_layers import lean_forwards
 from xdapo.train.ranks import Ranks
 from xdapo.train.worker import TrainWorker
@@ -89,3 +96,46 @@ def test_weights_offloaded_from_a_gpu_get_no_cpu_layers(device, is_lean):
     worker._ranks = Ranks(torch.device(device))
     worker._step = lambda *_: any("forward" in vars(module) for module in model.modules())
     assert worker.step([], 0.0) == is_lean
+
+
+def fused_layers(model):
+    forwards = packed_forwards(model)
+    return [layer in forwards for layer in decoder_layers(model)]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "is_fused"),
+    [
+        *((name, {}, name != "glm4_moe") for name in FAST),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}, True),
+        ("llama", {"sliding_window": 3}, True),  # which Llama ignores
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, True),
+        ("llama", {"hidden_act": "gelu"}, False),
+    ],
+)
+@torch.inference_mode()
+def test_the_engines_layers_have_the_models_own_logits(name, changes, is_fused):
+    model = make_model(name, **changes)
+    for weight in model.parameters():
+        if weight.dim() == 1:
+            weight.add_(0.3 * torch.randn_like(weight))
+    assert fused_layers(model) == [is_fused] * 2
+    tokens = torch.randint(100, (3, 12))
+    own = copy.deepcopy(model)(tokens, use_cache=False).logits[:, -2:]
+    decoder = BatchedDecoder(model, 3, 12, 0.5)
+    prefilled = decoder.add([ids(row[:-1].tolist()) for row in tokens])
+    decoded = decoder.advance([0, 1, 2], tokens[:, -1].tolist())
+    torch.testing.assert_close(torch.stack([prefilled, decoded], 1), own, rtol=1e-4, atol=1e-4)
+
+
+def test_a_layer_with_an_adapter_or_in_fewer_bits_is_not_fused():
+    adapted, quantized = make_model(), make_model()
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=".*1.mlp.up_proj"), adapted)
+    quantize_layers(quantized)
+    assert fused_layers(adapted) == [True, False]
+    assert fused_layers(quantized) == fused_layers(make_model().bfloat16()) == [False, False]
+
+
+def test_the_engine_packs_each_weight_once():
+    model = make_model()
+    assert set(packed_forwards(model)) == {*decoder_layers(model), model.lm_head}

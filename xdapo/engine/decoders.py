@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from xdapo.engine.cpu_layers import packed_forwards
 from xdapo.engine.graphs import GraphedSteps
 from xdapo.errors import RunError
 from xdapo.model import cpu_linear
@@ -83,7 +84,7 @@ class BatchedDecoder(Decoder):
         super().__init__(model, max_rows, records_routes)
         self.uses_graphs = False
         self._graphs: GraphedSteps | None = None
-        self._linears: cpu_linear.Forwards | None = None
+        self._forwards: cpu_linear.Forwards | None = None
         self._max_length = max_length
         self._memory_fraction = memory_fraction
         self._cache: Tensor | None = None  # [layers, key and value, slots, heads, length, size]
@@ -93,10 +94,10 @@ class BatchedDecoder(Decoder):
     def capacity(self) -> int:
         return self._allocated().shape[2]
 
-    def _fast_linears(self) -> AbstractContextManager[None]:
-        if self._linears is None:
-            self._linears = cpu_linear.for_generating(self._model)
-        return cpu_linear.using(self._linears)
+    def _cpu_layers(self) -> AbstractContextManager[None]:
+        if self._forwards is None:
+            self._forwards = packed_forwards(self._model)
+        return cpu_linear.using(self._forwards)
 
     def _allocated(self) -> Tensor:
         if self._cache is None:
@@ -126,7 +127,7 @@ class BatchedDecoder(Decoder):
                 room = _PREFILL_TOKENS
             passes[-1].append(sequence)
             room -= len(sequence)
-        with self._fast_linears():
+        with self._cpu_layers():
             return torch.cat([self._prefill(part) for part in passes])
 
     def _prefill(self, sequences: list[Ids]) -> Tensor:
@@ -160,7 +161,7 @@ class BatchedDecoder(Decoder):
         self._lengths = [length + 1 for length in self._lengths]
         if self.uses_graphs and not self._graphs:
             self._graphs = GraphedSteps(self._step, self.capacity(), self._max_length, device)
-        with self._fast_linears(), sdpa_kernel(_DECODE_KERNELS):
+        with self._cpu_layers(), sdpa_kernel(_DECODE_KERNELS):
             hidden = (self._graphs or self._step)(ids, positions, max(self._lengths))
             logits = self._logits(hidden[self._slots])
         self._note_routes([slot] for slot in self._slots)
@@ -195,7 +196,7 @@ class BatchedDecoder(Decoder):
         super().release()
         if self._graphs and self._graphs.has_failed:
             self.uses_graphs = False
-        self._cache = self._graphs = self._linears = None
+        self._cache = self._graphs = self._forwards = None
 
 
 class _CachedAttention:

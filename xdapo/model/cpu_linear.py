@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
+Forwards = dict[nn.Module, Callable[..., Tensor]]
 
 _USUAL_ROWS = 64  # of an engine's step
 
@@ -20,16 +20,22 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return nn.functional.linear(x, weight, bias)
 
 
-def for_generating(model: nn.Module) -> Forwards:
-    """With a copy of the weights in oneDNN's own layout, which is stale once they change.
+def packed(*layers: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """Their outputs side by side, from a copy of their weights in oneDNN's own layout.
 
     A plain product makes that layout anew at each call, and with few rows that is most of its work.
     """
-    return {
-        layer: partial(_through_onednn, _pack(layer.weight), layer.bias)
-        for layer in plain_layers(model)
-        if layer.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    }
+    weight: Tensor = layers[0].weight
+    bias: Tensor | None = layers[0].bias
+    if len(layers) > 1:
+        weight = torch.cat([layer.weight for layer in layers])
+        bias = None if bias is None else torch.cat([layer.bias for layer in layers])
+    weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
+    return partial(_through_onednn, weight, bias)
+
+
+def can_pack(layer: nn.Linear) -> bool:
+    return layer.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 @contextmanager
@@ -54,11 +60,6 @@ def plain_layers(model: nn.Module) -> list[nn.Linear]:
 def gains(weight: Tensor) -> bool:
     """Torch already gives bf16 to oneDNN."""
     return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-
-
-def _pack(weight: Tensor) -> Tensor:
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
-    return packed
 
 
 def _through_onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

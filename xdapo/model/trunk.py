@@ -57,6 +57,11 @@ def key_shape(config: Any) -> tuple[int, int]:
     return getattr(config, "num_key_value_heads", None) or heads, size
 
 
+def transformers_class(module: nn.Module) -> str:
+    """Its name. Empty for a model's own code, which may do anything under a known name."""
+    return type(module).__name__ if type(module).__module__.startswith("transformers.") else ""
+
+
 def decoder_layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from xdapo.model.cpu_linear import Forwards, gains, plain_layers, product
+from xdapo.model.trunk import transformers_class
 
 # Exactly down(act(gate(x)) * up(x)). Other classes with the same parts clamp or scale as well.
 _GATED = {"LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP"}
@@ -27,20 +28,15 @@ def lean_forwards(*models: nn.Module) -> Forwards:
                 continue
             if type(module) is nn.Embedding and module.weight in trained:
                 forwards[module] = partial(_tied_embedding, module)
-            elif _class_name(module) in _NORMS:
+            elif transformers_class(module) in _NORMS:
                 forwards[module] = partial(_norm, module)
             elif _is_gated(module) and module.down_proj in linears:
                 forwards[module] = partial(_gated, module)
     return forwards
 
 
-def _class_name(module: nn.Module) -> str:
-    """Empty for a model's own code, which may do anything under a known name."""
-    return type(module).__name__ if type(module).__module__.startswith("transformers.") else ""
-
-
 def _is_gated(block: Any) -> bool:
-    return _class_name(block) in _GATED and block.config.hidden_act == "silu"
+    return transformers_class(block) in _GATED and block.config.hidden_act == "silu"
 
 
 def _norm(layer: Any, x: Tensor) -> Any:
