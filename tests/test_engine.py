@@ -97,6 +97,14 @@ def test_logprobs_are_transformers_own(name):
     assert np.abs(gaps(pristine, jobs)).max() < 2e-4
 
 
+@pytest.mark.parametrize("name", ["llama", "granite_scaled_logits", "gemma2_soft_caps"])
+def test_a_window_in_the_config_counts_only_if_the_model_attends_by_it(name):
+    model = make_model(name, sliding_window=11)  # longer than the probe; only Gemma has one
+    pristine = copy.deepcopy(model)
+    jobs = run(make_batcher(model), mixed_requests(), every=3)
+    assert np.abs(gaps(pristine, jobs)).max() < 2e-4
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
 @pytest.mark.parametrize("name", FAST)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from xdapo.engine.cpu_layers import packed_forwards
 from xdapo.engine.graphs import GraphedSteps
@@ -250,9 +251,17 @@ class PlainDecoder(Decoder):
     def __init__(self, model: Any, max_rows: int, records_routes: bool = False) -> None:
         super().__init__(model, max_rows, records_routes)
         self._caches: list[dict[str, Any]] = []  # for each row, the arguments that continue it
+        with torch.no_grad():
+            token = torch.zeros(1, dtype=torch.long, device=model.device)
+            own = _cache_of(run_plain(model, token, 1, use_cache=True))
+        # transformers' cache obeys a window in the config even if the model's attention does not.
+        self._to_replace = [name for name, cache in own.items() if _only_slides(cache)]
 
     def add(self, sequences: list[Ids]) -> Tensor:
-        return torch.stack([self._append(ids.tolist(), {}) for ids in sequences])
+        return torch.stack([self._append(ids.tolist(), self._new_cache()) for ids in sequences])
+
+    def _new_cache(self) -> dict[str, Any]:
+        return {name: DynamicCache() for name in self._to_replace}
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         old, self._caches = self._caches, []
@@ -267,11 +276,21 @@ class PlainDecoder(Decoder):
         row = torch.tensor(ids, device=self._model.device)
         output = run_plain(self._model, row, 1, use_cache=True, **cache)
         self._note_routes([slice(None)])
-        # Its name differs between architectures and between releases of transformers.
-        name = next(n for n in ("cache", "past_key_values", "cache_params") if n in output)
-        self._caches.append({name: output[name]})
+        self._caches.append(_cache_of(output))
         logits: Tensor = output.logits[0, -1]
         return logits
 
     def drop_rows(self) -> None:
         self._caches = []
+
+
+def _cache_of(output: Any) -> dict[str, Any]:
+    # Its name differs between architectures and between releases of transformers.
+    name = next(n for n in ("cache", "past_key_values", "cache_params") if n in output)
+    return {name: output[name]}
+
+
+def _only_slides(cache: Any) -> bool:
+    """Whether it differs from a plain cache only in that it drops old keys."""
+    kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else set()
+    return kinds - {DynamicLayer} == {DynamicSlidingWindowLayer}
