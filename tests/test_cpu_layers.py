@@ -108,7 +108,7 @@ def fused_layers(model):
     [
         *((name, {}, name != "glm4_moe") for name in FAST),
         ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}, True),
-        ("llama", {"sliding_window": 3}, True),  # which Llama ignores
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}, True),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, True),
         ("llama", {"hidden_act": "gelu"}, False),
     ],
@@ -123,9 +123,12 @@ def test_the_engines_layers_have_the_models_own_logits(name, changes, is_fused):
     tokens = torch.randint(100, (3, 12))
     own = copy.deepcopy(model)(tokens, use_cache=False).logits[:, -2:]
     decoder = BatchedDecoder(model, 3, 12, 0.5)
+    unfused = []
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: unfused.append(1))
     prefilled = decoder.add([ids(row[:-1].tolist()) for row in tokens])
     decoded = decoder.advance([0, 1, 2], tokens[:, -1].tolist())
     torch.testing.assert_close(torch.stack([prefilled, decoded], 1), own, rtol=1e-4, atol=1e-4)
+    assert len(unfused) == (0 if is_fused else 2)
 
 
 def test_a_layer_with_an_adapter_or_in_fewer_bits_is_not_fused():
@@ -134,6 +137,14 @@ def test_a_layer_with_an_adapter_or_in_fewer_bits_is_not_fused():
     quantize_layers(quantized)
     assert fused_layers(adapted) == [True, False]
     assert fused_layers(quantized) == fused_layers(make_model().bfloat16()) == [False, False]
+
+
+def test_a_layer_with_code_of_its_own_is_not_fused():
+    model = make_model()
+    patched, namesake = decoder_layers(model)
+    patched.forward = patched.forward
+    namesake.__class__ = type(type(namesake).__name__, (type(namesake),), {})
+    assert fused_layers(model) == [False, False]
 
 
 def test_the_engine_packs_each_weight_once():

@@ -39,8 +39,10 @@ class _FusedLayer:
         self._gate, self._up, self._down = map(packed, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
         self._heads = [own.config.num_attention_heads, own.config.num_key_value_heads]
         self._signs = torch.tensor([-1.0, 1.0]).repeat_interleave(own.head_dim // 2)
-        has_window = own.config if transformers_class(own) == "MistralAttention" else own
-        self._window = getattr(has_window, "sliding_window", None)
+        kind = transformers_class(own)
+        has_window = own.config if kind == "MistralAttention" else own
+        # No default: the probe is too short to see a lost window, but it does see an error.
+        self._window = None if kind == "LlamaAttention" else has_window.sliding_window
 
     def __call__(
         self,
