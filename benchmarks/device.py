@@ -78,7 +78,7 @@ def seconds(work):
 
 
 def matmul_rates():
-    """Of torch.mm, and of the product that the trainer uses, which on a CPU is oneDNN's."""
+    """Of torch.mm, and of the product that the trainer uses, which on some CPUs is oneDNN's."""
     size, repeats = (8192, 50) if ON_GPU else (2048, 8)
     a, b = torch.randn(2, size, size, device=DEVICE, dtype=DTYPE)
 

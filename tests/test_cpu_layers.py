@@ -18,9 +18,32 @@ from xdapo.train.ranks import Ranks
 from xdapo.train.worker import TrainWorker
 
 
+@pytest.fixture
+def maker(request, tmp_path, monkeypatch):
+    """Of the CPU, which decides what multiplies."""
+    monkeypatch.setattr(cpu_linear, "_CPU_INFO", tmp_path / "cpuinfo")
+    if request.param:
+        (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nvendor_id\t: {request.param}\n")
+    cpu_linear._mkl_is_fast.cache_clear()
+    yield request.param
+    cpu_linear._mkl_is_fast.cache_clear()
+
+
+on_either_cpu = pytest.mark.parametrize("maker", ["AuthenticAMD", "GenuineIntel"], indirect=True)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+@pytest.mark.parametrize("maker", ["AuthenticAMD", "GenuineIntel", None], indirect=True)
+def test_only_intels_cpus_leave_the_trainers_products_to_mkl(maker):
+    with torch.profiler.profile() as profile:
+        cpu_linear.product(torch.ones(3, 4), torch.ones(5, 4))
+    assert any("mkldnn" in event.name for event in profile.events()) == (maker != "GenuineIntel")
+
+
+@on_either_cpu
 @pytest.mark.parametrize("shape", [(7,), (1, 7), (2, 3), (0,), ()])
 @pytest.mark.parametrize("is_frozen", [False, True])
-def test_onednn_layers_have_the_values_and_gradients_of_torchs(shape, is_frozen):
+def test_linear_layers_have_the_values_and_gradients_of_torchs(shape, is_frozen, maker):
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(6, 5), torch.randn(*shape, 12, requires_grad=True)
     layer.weight.requires_grad_(not is_frozen)
@@ -57,8 +80,9 @@ def gradients_and_kept(model, forwards):
         ("llama", {"hidden_act": "gelu"}),
     ],
 )
+@on_either_cpu
 @pytest.mark.parametrize("frozen", ["nothing", "down_proj", "embed_tokens", "norm"])
-def test_lean_layers_have_the_models_own_values_and_gradients(name, changes, frozen):
+def test_lean_layers_have_the_models_own_values_and_gradients(name, changes, frozen, maker):
     model = make_model(name, **changes)
     for path, weight in model.named_parameters():
         weight.requires_grad_(frozen not in path)

@@ -1,8 +1,9 @@
-"""Linear layers through oneDNN on a CPU, where torch's choice, MKL, can take twice as long."""
+"""Linear layers through oneDNN on a CPU. Torch's choice, MKL, can take twice as long on AMD's."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 Forwards = dict[nn.Module, Callable[..., Tensor]]
 
 _USUAL_ROWS = 64  # of an engine's step
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear` with no gradient."""
-    if gains(weight) and x.numel():
+    if gains(weight) and x.numel() and not _mkl_is_fast():
         # Torch copies a transposed matrix on one thread, but a stack of them on all.
         return _through_onednn(weight, bias, x[None].contiguous().view(x.shape))
     return nn.functional.linear(x, weight, bias)
@@ -65,3 +67,10 @@ def gains(weight: Tensor) -> bool:
 def _through_onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return output
+
+
+@cache
+def _mkl_is_fast() -> bool:
+    """By the maker, not by a timing, so that a machine always rounds the same way."""
+    is_intel = _CPU_INFO.exists() and b"GenuineIntel" in _CPU_INFO.read_bytes()
+    return is_intel and bool(torch.backends.mkl.is_available())

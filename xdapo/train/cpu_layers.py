@@ -1,4 +1,4 @@
-"""Layers for training on a CPU: products through oneDNN, and less kept for backward."""
+"""Layers for training on a CPU: the faster library's products, and less kept for backward."""
 
 from functools import partial
 from typing import Any
