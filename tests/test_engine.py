@@ -122,6 +122,13 @@ def test_a_model_that_needs_the_plain_path_says_why(caplog):
     assert "recurrent layers" in caplog.text
 
 
+def test_a_model_that_returns_no_cache_is_refused():
+    model = make_model("granite_scaled_logits")
+    model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits))
+    with pytest.raises(RunError, match="returns no cache"):
+        choose_decoder(model, c.Embedded(), 64)
+
+
 def test_greedy_decoding_is_that_of_generate():
     model = make_model("qwen2")
     expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False)

@@ -246,7 +246,7 @@ def _free_bytes(device: torch.device) -> int:
 
 
 class PlainDecoder(Decoder):
-    """One row at a time, through the model's own forward pass and cache: slow, and always right."""
+    """One row at a time, through the model's own forward pass: slow, and always right."""
 
     def __init__(self, model: Any, max_rows: int, records_routes: bool = False) -> None:
         super().__init__(model, max_rows, records_routes)
@@ -286,8 +286,10 @@ class PlainDecoder(Decoder):
 
 def _cache_of(output: Any) -> dict[str, Any]:
     # Its name differs between architectures and between releases of transformers.
-    name = next(n for n in ("cache", "past_key_values", "cache_params") if n in output)
-    return {name: output[name]}
+    for name in ("cache", "past_key_values", "cache_params"):
+        if name in output:
+            return {name: output[name]}
+    raise RunError("the embedded engine cannot run this model, which returns no cache")
 
 
 def _only_slides(cache: Any) -> bool:
