@@ -12,21 +12,22 @@ from xdapo.dashboard.reader import RunReader
 from xdapo.resume.frames import FORMAT_VERSION
 
 RUN = Path("runs/tiny")
+FOLDERS = [*(f"format-{n}" for n in range(1, FORMAT_VERSION + 1)), "release-0cdb1cb"]
 
 
 @pytest.fixture
 def unpack(tmp_path, monkeypatch):
-    def unpack(version):
-        with tarfile.open(Path(__file__).parent / f"run_folders/format-{version}.tar.gz") as file:
+    def unpack(name):
+        with tarfile.open(Path(__file__).parent / f"run_folders/{name}.tar.gz") as file:
             file.extractall(tmp_path, filter="data")
 
     monkeypatch.chdir(tmp_path)
     return unpack
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_the_dashboard_opens_every_format(unpack, version):
-    unpack(version)
+@pytest.mark.parametrize("name", FOLDERS)
+def test_the_dashboard_opens_every_format(unpack, name):
+    unpack(name)
     reader = RunReader(RUN)
     assert states([reader])[0]["step"] == 3
     shown = samples.sample(reader, "step-000001", 0)["stretches"]
@@ -35,7 +36,7 @@ def test_the_dashboard_opens_every_format(unpack, version):
 
 
 def test_format_1_is_left_as_it_is_and_its_model_starts_a_new_run(unpack, capsys):
-    unpack(1)
+    unpack("format-1")
     before = lines("metrics.jsonl")
     assert train("steps=4") == 2
     assert "format 1" in capsys.readouterr().err
@@ -43,10 +44,10 @@ def test_format_1_is_left_as_it_is_and_its_model_starts_a_new_run(unpack, capsys
     assert lines("metrics.jsonl") == before
 
 
-@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
-def test_a_killed_run_goes_on_from_its_checkpoint_and_journal(unpack, version, capsys):
+@pytest.mark.parametrize("name", FOLDERS[1:])
+def test_a_killed_run_goes_on_from_its_checkpoint_and_journal(unpack, name, capsys):
     """It has a checkpoint of step 2 and a journal of step 3, and died while training step 4."""
-    unpack(version)
+    unpack(name)
     before = lines("metrics.jsonl")
     saving = ["checkpoint.every=2", "checkpoint.keep_last=1", "checkpoint.keep_best=false"]
     assert train("steps=5", *saving) == 0
