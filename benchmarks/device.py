@@ -39,7 +39,7 @@ from xdapo.engine.embedded import choose_decoder
 from xdapo.engine.job import Job
 from xdapo.engine.protocol import Request, Sampling
 from xdapo.engine.vllm import VllmCopy
-from xdapo.model.cpu_linear import product
+from xdapo.kernels.cpu.linear import product
 from xdapo.model.layout import lay_out
 from xdapo.model.source import find_model
 from xdapo.train.dealer import Dealer

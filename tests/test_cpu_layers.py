@@ -8,12 +8,13 @@ import torch
 from tiny import ALL, FAST, ids, make_model
 
 from xdapo import config as c
-from xdapo.engine.cpu_layers import packed_forwards
 from xdapo.engine.decoders import BatchedDecoder
 from xdapo.engine.int8 import quantize_layers
-from xdapo.model import cpu_linear
+from xdapo.kernels.cpu import linear as cpu_linear
+from xdapo.kernels.cpu.generation import packed_forwards
+from xdapo.kernels.cpu.training import lean_forwards
+from xdapo.kernels.forwards import using
 from xdapo.model.trunk import decoder_layers
-from xdapo.train.cpu_layers import lean_forwards
 from xdapo.train.ranks import Ranks
 from xdapo.train.worker import TrainWorker
 
@@ -49,7 +50,7 @@ def test_linear_layers_have_the_values_and_gradients_of_torchs(shape, is_frozen,
     layer.weight.requires_grad_(not is_frozen)
     inputs, results = [t for t in (x, *layer.parameters()) if t.requires_grad], []
     for forwards in (lean_forwards(layer), {}):
-        with cpu_linear.using(forwards):
+        with using(forwards):
             output = layer(x[..., ::2]).mul_(3)  # as models do: a strided input, a change in place
         results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
     torch.testing.assert_close(*results)
@@ -65,7 +66,7 @@ def gradients_and_kept(model, forwards):
             kept[place] = tensor.numel()
         return tensor
 
-    with cpu_linear.using(forwards):
+    with using(forwards):
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             logits = model(torch.arange(20)[None] % 7, use_cache=False).logits
         trained = [p for p in model.parameters() if p.requires_grad]

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from project import CONFIG, lines, train
+from project import judge_with, lines, train
 from surface import documented_metrics, surface
 
 RELEASES = {p.stem: json.loads(p.read_text()) for p in Path(__file__).parent.glob("releases/*")}
@@ -28,7 +28,9 @@ def test_names_fields_defaults_and_flags_of_a_release_are_kept(release):
 
 def test_a_run_writes_exactly_the_documented_metrics(project):
     talks = "experiment = experiment.replace(agent=c.Dialogue(reply=lambda messages, answer: None))"
-    Path("tiny.py").write_text(CONFIG + talks)
+    verdict = "xdapo.Verdict(reward=len(response) % 2, correct=len(response) % 2 == 1, answer='1')"
+    judge_with(verdict)
+    Path("tiny.py").write_text(f"import xdapo\n{Path('tiny.py').read_text()}{talks}")
     options = ["loss.critic={}", "loss.kl_coef=0.1", "curriculum={}", "temperature_control={}"]
     assert train("steps=1", "evaluator.samples=2", "evaluator.temperature=1", *options) == 0
     written = set(lines("metrics.jsonl")[-1]) - {"step"}

@@ -18,10 +18,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from xdapo.engine.cpu_layers import packed_forwards
 from xdapo.engine.graphs import GraphedSteps
 from xdapo.errors import RunError
-from xdapo.model import cpu_linear
+from xdapo.kernels.cpu.generation import packed_forwards
+from xdapo.kernels.forwards import Forwards, using
 from xdapo.model.attention import PackedAttention, run_packed
 from xdapo.model.layout import lay_out
 from xdapo.model.routing import RouteRecorder
@@ -85,7 +85,7 @@ class BatchedDecoder(Decoder):
         super().__init__(model, max_rows, records_routes)
         self.uses_graphs = False
         self._graphs: GraphedSteps | None = None
-        self._forwards: cpu_linear.Forwards | None = None
+        self._forwards: Forwards | None = None
         self._max_length = max_length
         self._memory_fraction = memory_fraction
         self._cache: Tensor | None = None  # [layers, key and value, slots, heads, length, size]
@@ -98,7 +98,7 @@ class BatchedDecoder(Decoder):
     def _cpu_layers(self) -> AbstractContextManager[None]:
         if self._forwards is None:
             self._forwards = packed_forwards(self._model)
-        return cpu_linear.using(self._forwards)
+        return using(self._forwards)
 
     def _allocated(self) -> Tensor:
         if self._cache is None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from xdapo.model.cpu_linear import product
+from xdapo.kernels.cpu.linear import product
 
 _CPU_CACHE_ROWS = 16
 _CPU_BLOCK_WORDS = 256

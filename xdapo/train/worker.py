@@ -15,12 +15,12 @@ from torch import Tensor
 
 from xdapo.config import LoRA, PolicyLoss, Trainer
 from xdapo.errors import RunError
-from xdapo.model import cpu_linear
+from xdapo.kernels.cpu.training import lean_forwards
+from xdapo.kernels.forwards import using
 from xdapo.model.lora import adapted_layers
 from xdapo.model.trunk import decoder_layers
 from xdapo.rollout import Floats, Generation, Rollout
 from xdapo.train.advantages import gae
-from xdapo.train.cpu_layers import lean_forwards
 from xdapo.train.dealer import Hand
 from xdapo.train.export import export_adapter, export_model
 from xdapo.train.forward import Policy, Scores
@@ -100,7 +100,7 @@ class TrainWorker:
         if self._ranks.device.type != "cpu":  # the weights cannot tell: they may be offloaded
             return self._step(hand, lr)
         is_plain = self._config.compile  # the compiler chooses its own kernels
-        with _heap_trimmed(), cpu_linear.using({} if is_plain else lean_forwards(*self._policies)):
+        with _heap_trimmed(), using({} if is_plain else lean_forwards(*self._policies)):
             return self._step(hand, lr)
 
     def _step(self, hand: Hand, lr: float) -> StepStats:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from xdapo.model.cpu_linear import Forwards, gains, plain_layers, product
+from xdapo.kernels.cpu.linear import gains, plain_layers, product
+from xdapo.kernels.forwards import Forwards
 from xdapo.model.trunk import transformers_class
 
 # Exactly down(act(gate(x)) * up(x)). Other classes with the same parts clamp or scale as well.
@@ -17,7 +18,7 @@ _NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"}
 
 
 def lean_forwards(*models: nn.Module) -> Forwards:
-    """For `cpu_linear.using`."""
+    """Returns a faster forward for each layer of these models that has one."""
     forwards: Forwards = {}
     for model in models:
         linears = {layer: partial(_linear, layer) for layer in plain_layers(model)}

@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xdapo.model.cpu_linear import Forwards, can_pack, gains, packed, plain_layers
+from xdapo.kernels.cpu.linear import can_pack, gains, packed, plain_layers
+from xdapo.kernels.forwards import Forwards
 from xdapo.model.trunk import Attention, decoder_layers, transformers_class
 
 _FUSED = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
 
 
 def packed_forwards(model: nn.Module) -> Forwards:
-    """For `cpu_linear.using`. They hold a copy of the weights, which is stale once those change."""
+    """Returns forwards that hold a copy of the weights, which is stale once those change."""
     fused = [layer for layer in decoder_layers(model) if _can_fuse(layer)]
     inner = {module for layer in fused for module in layer.modules()}
     alone = [layer for layer in plain_layers(model) if layer not in inner and can_pack(layer)]

@@ -1,14 +1,11 @@
 """Linear layers through oneDNN on a CPU. Torch's choice, MKL, can take twice as long on AMD's."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-
-Forwards = dict[nn.Module, Callable[..., Tensor]]
 
 _USUAL_ROWS = 64  # of an engine's step
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -38,17 +35,6 @@ def packed(*layers: nn.Linear) -> Callable[[Tensor], Tensor]:
 
 def can_pack(layer: nn.Linear) -> bool:
     return layer.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-@contextmanager
-def using(forwards: Forwards) -> Iterator[None]:
-    for layer, forward in forwards.items():
-        vars(layer)["forward"] = forward
-    try:
-        yield
-    finally:
-        for layer in forwards:
-            del vars(layer)["forward"]
 
 
 def plain_layers(model: nn.Module) -> list[nn.Linear]:

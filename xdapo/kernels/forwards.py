@@ -1,0 +1,21 @@
+"""Puts faster forward functions in the place of some modules' own, for a while."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+Forwards = dict[nn.Module, Callable[..., Any]]
+
+
+@contextmanager
+def using(forwards: Forwards) -> Iterator[None]:
+    """Runs each module through its given function. Its hooks, FSDP's among them, still run."""
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del vars(module)["forward"]
