@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/setup.sh test
-exec launch/offline.sh .venv/bin/python -m pytest -m "not cluster and not vllm and not reports" "$@"
+others="cluster or vllm or reports or kernels"
+exec launch/offline.sh .venv/bin/python -m pytest -m "not ($others)" "$@"

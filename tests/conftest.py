@@ -22,6 +22,8 @@ SWITCHES = [
 ]
 
 os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()  # one for all: Ray reads it once a process
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 torch.set_num_threads(1)  # tiny models only lose time to threads
 
 
@@ -30,6 +32,8 @@ def pytest_runtest_setup(item):
         needed = mark.args[0] if mark.args else 1
         if torch.cuda.device_count() < needed:
             pytest.skip(f"needs {needed} CUDA devices")
+    if item.get_closest_marker("kernels") and not find_spec("triton"):
+        pytest.skip("needs Triton: launch/test_kernels.sh runs it")
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("needs vLLM: launch/test_cluster.sh runs it")
 

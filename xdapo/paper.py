@@ -33,6 +33,7 @@ _PAPER: dict[str, Any] = {
     "loss.clip_low": 0.2,
     "loss.clip_high": 0.28,
     "loss.dual_clip": None,
+    "loss.old_logprobs": "trainer",
     "loss.tis_cap": None,
     "loss.kl_coef": 0.0,
     "loss.entropy_coef": 0.0,

@@ -144,7 +144,8 @@ def make_plan(experiment: Experiment, trains: bool = True) -> Plan:
     if experiment.curriculum and trains:
         is_stated = stated_difficulties(experiment.curriculum, plan.train)
         log.info("curriculum: by %s", "stated difficulty" if is_stated else "the results so far")
-    if experiment.engine.quantization and experiment.loss.tis_cap is None and trains:
+    is_corrected = experiment.loss.tis_cap is not None or experiment.loss.old_logprobs == "engine"
+    if experiment.engine.quantization and not is_corrected and trains:
         log.warning("with loss.tis_cap=none, nothing corrects for the quantized rollouts")
     highest = max(int(problem.prompt.max()) for problem in plan.train + plan.held_out)
     if highest >= model.vocabulary:

@@ -118,6 +118,11 @@ class Experiment(Section):
                 "the evaluator's own sampling is for data.eval, which is not set: each of "
                 "evaluator.sets has its own"
             )
+        if self.loss.old_logprobs == "engine" and not self.logprobs_are_comparable:
+            raise ValueError(
+                "with a temperature and also top_p, top_k or min_tokens, vLLM cannot report the "
+                "log-probs that loss.old_logprobs=engine needs"
+            )
         if self.loss.tis_cap is not None and not self.logprobs_are_comparable:
             raise ValueError(
                 "with a temperature and also top_p, top_k or min_tokens, vLLM cannot report the "

@@ -42,6 +42,7 @@ class PolicyLoss(Section):
     clip_low: BelowOne = _CLIPS["clip_low"]
     clip_high: NonNegativeFloat = _CLIPS["clip_high"]
     dual_clip: Annotated[float, Field(gt=1)] | None = _CLIPS["dual_clip"]
+    old_logprobs: Literal["trainer", "engine"] = "trainer"
     tis_cap: Annotated[float, Field(ge=1)] | None = 2.0
     tis_level: Literal["token", "sequence"] = "token"
     tis_mode: Literal["truncate", "mask"] = "truncate"
@@ -89,6 +90,9 @@ class PolicyLoss(Section):
             "without kl_coef": ["kl_estimator"] * (not self.kl_coef),
             "with a critic, which makes the advantages": ["advantage"] * bool(self.critic),
         }
+        if self.old_logprobs == "engine" and self.tis_cap is not None:
+            tis = ["tis_cap", "tis_level", "tis_mode"]
+            causes["with old_logprobs=engine, where every importance weight is 1"] = tis
         for cause, names in causes.items():
             for name in names:
                 if getattr(self, name) != PolicyLoss.model_fields[name].default:

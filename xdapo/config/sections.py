@@ -35,6 +35,8 @@ class Model(Section):
     trust_remote_code: bool = False
     config_overrides: dict[str, Any] = {}
     lora: LoRA | None = None
+    kernels: Literal["auto", "fused", "plain"] = "auto"  # auto: fused on a GPU
+    allow_fallback: bool = False  # on a GPU, to one sequence at a time after a failed probe
 
 
 class Resources(Section):
@@ -44,6 +46,7 @@ class Resources(Section):
     wait_s: NonNegativeFloat = 120.0  # for a cluster's devices to join and be free
     collective_timeout_s: PositiveFloat = 1800.0
     bucket_mb: PositiveFloat = 256.0  # of weights on their way to the engines
+    check_memory: bool = True  # refuse a new GPU run that is estimated not to fit
 
 
 class EngineSection(Section):
@@ -170,15 +173,22 @@ class Trainer(Section):
     passes: PositiveInt = 1
     pack_tokens: PositiveInt = 32768
     activation_checkpointing: bool = True
+    checkpointed_layers: NonNegativeInt | None = None  # None: as many as memory needs
     sequence_parallel: PositiveInt = 1
     offload: bool = False
+    offload_optimizer: bool | None = None  # None: where memory needs it
     compile: bool = False
     routing_replay: bool = False
+    profile_step: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.routing_replay and self.compile:
             raise ValueError("routing_replay cannot steer a router that compile has traced")
+        if self.checkpointed_layers is not None and not self.activation_checkpointing:
+            raise ValueError("checkpointed_layers has no effect without activation_checkpointing")
+        if self.offload and self.offload_optimizer is not None:
+            raise ValueError("offload_optimizer has no effect with offload, which includes it")
         return self
 
 

@@ -16,10 +16,11 @@ _DATA = "the training data"
 _NEUTRAL = re.compile(
     r"name|steps|epochs|work_dir|(data|resources|evaluator|checkpoint|trackers)(\..*)?"
     r"|engine(?!\.quantization)(\..*)?|agent\.(workers|timeout_s)"
-    r"|model\.(trust_remote_code|lora\.export)|schedule\.trainers|filter\.max_batches"
-    r"|loss\.(mode|chunk_tokens)"
+    r"|model\.(trust_remote_code|lora\.export|kernels|allow_fallback)"
+    r"|schedule\.trainers|filter\.max_batches|loss\.(mode|chunk_tokens)"
     r"|judger\.(.*\.)?(workers|timeout_s|max_error_rate)"
     r"|trainer\.(pack_tokens|activation_checkpointing|sequence_parallel|offload|compile)"
+    r"|trainer\.(checkpointed_layers|offload_optimizer|profile_step)"
 )
 # What the trainer reads that the journal does not hold.
 _REPLAYED = re.compile(r"(model|loss)(\..*)?|overlong(\.filter)?|trainer\.(?!lr|warmup|updates).*")
