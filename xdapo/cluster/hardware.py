@@ -8,6 +8,7 @@ import torch
 
 from xdapo.cluster.placement import Placement, place
 from xdapo.config import VLLM, Experiment
+from xdapo.cuda_driver import require_working_driver
 from xdapo.errors import InputError
 
 OWN_HEAD = "XDAPO_HEAD"  # set by launch/multinode.sh: where other nodes find the launcher
@@ -23,6 +24,8 @@ def usable_cores() -> int:
 def choose_hardware(experiment: Experiment) -> tuple[torch.device, torch.dtype, Placement]:
     """Where the run computes, and in what."""
     resources = experiment.resources
+    if resources.device != "cpu":
+        require_working_driver()
     gpus = 0 if resources.device == "cpu" else torch.cuda.device_count()
     on_gpu = gpus > 0 or resources.device == "cuda"
     placement = place(experiment, gpus)

@@ -23,6 +23,8 @@ def _choose() -> tuple[str, str]:
         return "small", "MODEL_PATH is not set"
     import torch  # slow, so only when the choice depends on it
 
+    from xdapo.cuda_driver import driver_problem
+
     if torch.cuda.is_available():
         return "full", "there is a GPU and MODEL_PATH is set"
-    return "small", "there is no GPU"
+    return "small", driver_problem() or "there is no GPU"
