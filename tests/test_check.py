@@ -16,7 +16,7 @@ from xdapo.config.loading import load_config
 from xdapo.data.overlap import near_copies
 from xdapo.engine.decoders import BatchedDecoder
 from xdapo.errors import InputError
-from xdapo.memory import estimate_memory
+from xdapo.memory.estimate import estimate_memory
 from xdapo.model.source import ModelSource
 from xdapo.plan import make_plan
 

@@ -8,7 +8,7 @@ from typing import Any
 from xdapo.data.corpus import Corpus
 from xdapo.data.overlap import near_copies
 from xdapo.data.problems import Reading
-from xdapo.memory import MemoryEstimate, estimate_memory
+from xdapo.memory.estimate import MemoryEstimate, estimate_memory
 from xdapo.paper import differences
 from xdapo.plan import Plan
 

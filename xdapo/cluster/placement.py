@@ -36,7 +36,7 @@ def place(experiment: Experiment, gpus: int) -> Placement:
     per_node = (gpus or 1) if resources.workers_per_node == "all" else resources.workers_per_node
     devices = resources.nodes * per_node
     team = experiment.trainer.sequence_parallel
-    size = engine.tensor_parallel if isinstance(engine, VLLM) else 1
+    size = engine.resolved_tensor_parallel if isinstance(engine, VLLM) else 1
     if per_node % size:
         raise InputError(
             f"engine.tensor_parallel ({size}) must divide resources.workers_per_node ({per_node})"

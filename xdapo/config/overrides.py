@@ -60,8 +60,7 @@ def _assign(values: dict[str, Any], path: list[str], text: str) -> None:
         values[name] = None
     elif text in kinds:
         if (values[name] or {}).get("kind") != text:
-            # Quantization decides what is learnt, so it must not go with the old engine unnoticed.
-            kept = {"quantization": values[name]["quantization"]} if name == "engine" else {}
+            kept = _kept_of_engine(values[name], text) if name == "engine" else {}
             values[name] = {"kind": text, **kept}
     elif text == "{}" and None in kinds:
         values[name] = {}
@@ -71,6 +70,17 @@ def _assign(values: dict[str, Any], path: list[str], text: str) -> None:
         )
     else:
         raise LookupError(f"{name} is a section: set one of its fields, as in {name}.FIELD=VALUE")
+
+
+def _kept_of_engine(old: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Returns the fields that outlive a change of the engine's kind."""
+    # Quantization decides what is learnt, so it must not go with the old engine unnoticed.
+    kept = {"quantization": old["quantization"]}
+    if old["memory_fraction"] == "auto":  # unlike a number, it means the same for both kinds
+        kept["memory_fraction"] = "auto"
+        if kind == "vllm":
+            kept["tensor_parallel"] = "auto"
+    return kept
 
 
 def _sections(annotation: Any) -> list[type[Section]]:

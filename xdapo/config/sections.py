@@ -50,13 +50,21 @@ class Resources(Section):
 
 
 class EngineSection(Section):
+    memory_fraction: Share | Literal["auto"]
     max_requests: PositiveInt = 256
     stall_s: PositiveFloat = 900.0  # the longest that a step, or a load of weights, may take
+
+    @property
+    def resolved_memory_fraction(self) -> float:
+        """The fraction as a number. A GPU run's plan replaces "auto"; else it is the default."""
+        if self.memory_fraction == "auto":
+            return float(type(self).model_fields["memory_fraction"].default)
+        return self.memory_fraction
 
 
 class Embedded(EngineSection):
     kind: Literal["embedded"] = "embedded"
-    memory_fraction: Share = 0.5  # of the device's free memory, for the KV cache
+    memory_fraction: Share | Literal["auto"] = 0.5  # of the device's free memory, for the KV cache
     quantization: Literal["int8"] | None = None
     cuda_graphs: bool = True
 
@@ -72,17 +80,22 @@ _OWN_VLLM_ARGS = {
 
 class VLLM(EngineSection):
     kind: Literal["vllm"] = "vllm"
-    memory_fraction: Share = 0.6  # of the GPU's whole memory, for weights and the KV cache
+    memory_fraction: Share | Literal["auto"] = 0.6  # of the whole GPU, for weights and the KV cache
     quantization: Literal["int8", "fp8"] | None = None
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: PositiveInt | Literal["auto"] = 1
     expert_parallel: PositiveInt = 1
     args: dict[str, Any] = {}  # more of vLLM's engine arguments
+
+    @property
+    def resolved_tensor_parallel(self) -> int:
+        """An engine's devices. A GPU run's plan replaces "auto"; else it is the fewest allowed."""
+        return self.expert_parallel if self.tensor_parallel == "auto" else self.tensor_parallel
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if taken := sorted(self.args.keys() & _OWN_VLLM_ARGS):
             raise ValueError(f"args cannot set {taken[0]}: it follows from the config's own fields")
-        if self.expert_parallel not in (1, self.tensor_parallel):
+        if self.expert_parallel not in (1, self.resolved_tensor_parallel):
             raise ValueError(
                 "vLLM spreads experts over an engine's devices: expert_parallel must be 1 or "
                 f"equal to tensor_parallel ({self.tensor_parallel})"
@@ -131,7 +144,9 @@ class Disaggregated(Section):
     kind: Literal["disaggregated"] = "disaggregated"
     oversample: NonNegativeFloat = 1.0
     max_staleness: NonNegativeInt = 1
-    trainers: PositiveInt | None = None  # devices that train; None: about a third
+    trainers: PositiveInt | None = (
+        None  # devices that train; None: a third, or more if memory needs it
+    )
 
 
 class DynamicSampling(Section):

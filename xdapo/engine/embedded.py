@@ -22,7 +22,7 @@ def choose_decoder(
     if not fast_path_applies(model, "engine", last_logits):
         return PlainDecoder(model, config.max_requests, records_routes)
     decoder = BatchedDecoder(
-        model, config.max_requests, max_length, config.memory_fraction, records_routes
+        model, config.max_requests, max_length, config.resolved_memory_fraction, records_routes
     )
     # What experts run depends on the tokens, which a graph cannot follow.
     can_graph = model.device.type == "cuda" and not expert_blocks(model)

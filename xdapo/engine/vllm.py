@@ -55,15 +55,15 @@ def engine_arguments(setup: EngineSetup, model: ModelSource) -> dict[str, Any]:
         "dtype": str(setup.dtype).removeprefix("torch."),
         "max_model_len": setup.max_length,
         "max_num_seqs": config.max_requests,
-        "tensor_parallel_size": config.tensor_parallel,
+        "tensor_parallel_size": config.resolved_tensor_parallel,
         "enable_expert_parallel": config.expert_parallel > 1,
-        "gpu_memory_utilization": config.memory_fraction,
+        "gpu_memory_utilization": config.resolved_memory_fraction,
         "enable_sleep_mode": setup.is_colocated and setup.on_gpu,
         # Raw log-probs ignore the temperature; processed ones include the cuts as well.
         "logprobs_mode": "processed_logprobs" if setup.has_temperature else "raw_logprobs",
         "generation_config": "vllm",  # not the model's own sampling defaults
         "skip_tokenizer_init": True,
-        "distributed_executor_backend": "mp" if config.tensor_parallel > 1 else "uni",
+        "distributed_executor_backend": "mp" if config.resolved_tensor_parallel > 1 else "uni",
         "worker_extension_cls": "xdapo.engine.vllm_worker.WeightLoader",
     }
 

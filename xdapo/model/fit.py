@@ -14,7 +14,7 @@ def check_model_fits(experiment: Experiment, model: ModelSource, device: torch.d
     engine, trainer, config = experiment.engine, experiment.trainer, model.config.get_text_config()
     sizes = {"trainer.sequence_parallel": trainer.sequence_parallel}
     if isinstance(engine, VLLM):
-        sizes["engine.tensor_parallel"] = engine.tensor_parallel
+        sizes["engine.tensor_parallel"] = engine.resolved_tensor_parallel
         if engine.expert_parallel > 1 and not any("experts" in key for key in config.to_dict()):
             raise InputError("engine.expert_parallel is set, but the model has no experts")
     for field, size in sizes.items():

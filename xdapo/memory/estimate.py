@@ -48,7 +48,7 @@ def estimate_memory(plan: Plan) -> MemoryEstimate:
     state, resting = state + frozen, resting + frozen
     training = {"weights_and_optimizer": state, **training}
 
-    split = engine.tensor_parallel if isinstance(engine, VLLM) else 1
+    split = engine.resolved_tensor_parallel if isinstance(engine, VLLM) else 1
     request = _cache_values(config, split) * plan.max_length * width
     generating = {"trainer_at_rest": resting} if placement.is_colocated else {}
     if placement.on_ray or engine.quantization:  # otherwise the engine uses the trainer's
