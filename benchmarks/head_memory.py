@@ -12,7 +12,8 @@ import torch
 from peak import peak_bytes
 
 from xdapo.config import PolicyLoss
-from xdapo.train.head import score_in_chunks, score_logits
+from xdapo.model.logprobs import score_logits
+from xdapo.train.head import score_in_chunks
 from xdapo.train.loss import LossInputs, policy_loss
 
 GB = 1e9

@@ -6,10 +6,15 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton, which reads it once
+
 from project import CONFIG
 from tiny import save_model
 
 from xdapo.config.loading import ENVIRONMENT
+from xdapo.kernels.selection import check_kernel
 
 SWITCHES = [
     "SIZE",
@@ -22,8 +27,6 @@ SWITCHES = [
 ]
 
 os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()  # one for all: Ray reads it once a process
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 torch.set_num_threads(1)  # tiny models only lose time to threads
 
 
@@ -65,3 +68,11 @@ def project(tmp_path, model_dir, monkeypatch):
     monkeypatch.setenv("MODEL_PATH", str(model_dir))
     monkeypatch.setenv("DATA_PATH", "data.jsonl")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def fresh_checks():
+    """A kernel is checked once in a process, and a test may break one."""
+    check_kernel.cache_clear()
+    yield
+    check_kernel.cache_clear()

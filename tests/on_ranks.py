@@ -27,19 +27,21 @@ from xdapo.train.stats import step_metrics
 from xdapo.train.worker import TrainWorker
 
 
-def handed_on(case, worker, whole, folder):
+def handed_on(case, worker, folder):
     """Saves its state, then restores that of the case with the next fewer ranks, if that ran."""
     if not case.get("hands_on"):
         return None
     count = case["ranks"]
 
     def state():
-        return torch.cat([whole(own.values()) for own in worker.optimizer.tensors().values()])
+        kinds, by_rank = worker.optimizer.tensors().values(), [None] * count
+        dist.all_gather_object(by_rank, [t.cpu().clone() for own in kinds for t in own.values()])
+        return reference.flat(torch.cat(rows) for rows in zip(*by_rank, strict=True))
 
     (own := folder / f"checkpoint-{count}").mkdir(exist_ok=True)
     stored, saved = worker.save(own, version=1)["trainer"], state()
     if (earlier := folder / f"checkpoint-{count - 1}").exists():
-        worker.optimizer._adam.state.clear()  # as in a worker that has just started
+        del worker.optimizer._moments  # as in a worker that has just started
         worker.restore(earlier, stored | {"ranks": count - 1})
     return saved, state()
 
@@ -83,7 +85,7 @@ def run_case(case, rank, device, shared):
         "weights": whole(masters),
         "exported": exported,
         "dtypes": {(p.requires_grad, p.dtype) for p in model.parameters()},
-        "saved_and_restored": handed_on(case, worker, whole, shared),
+        "saved_and_restored": handed_on(case, worker, shared),
     }
 
 

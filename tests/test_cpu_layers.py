@@ -10,10 +10,12 @@ from tiny import ALL, FAST, ids, make_model
 from xdapo import config as c
 from xdapo.engine.decoders import BatchedDecoder
 from xdapo.engine.int8 import quantize_layers
+from xdapo.kernels import selection
 from xdapo.kernels.cpu import linear as cpu_linear
 from xdapo.kernels.cpu.generation import packed_forwards
 from xdapo.kernels.cpu.training import lean_forwards
 from xdapo.kernels.forwards import using
+from xdapo.kernels.selection import Check
 from xdapo.model.trunk import decoder_layers
 from xdapo.train.ranks import Ranks
 from xdapo.train.worker import TrainWorker
@@ -115,12 +117,14 @@ def test_lean_layers_keep_two_wide_tensors_and_two_norms_fewer_in_each_layer(nam
 
 
 @pytest.mark.parametrize(("device", "is_lean"), [("cpu", True), ("cuda", False)])
-def test_weights_offloaded_from_a_gpu_get_no_cpu_layers(device, is_lean):
+def test_weights_offloaded_from_a_gpu_get_no_cpu_layers(device, is_lean, monkeypatch):
+    monkeypatch.setattr(selection, "check_kernel", lambda name, *_: Check(name, True, ""))
     model = make_model("llama")
     worker = TrainWorker(model, c.Trainer(), c.PolicyLoss(), torch.float32)
+    worker.policy.probe = lambda _: None
     worker._ranks = Ranks(torch.device(device))
-    worker._step = lambda *_: any("forward" in vars(module) for module in model.modules())
-    assert worker.step([], 0.0) == is_lean
+    worker._choose_kernels(c.Model())
+    assert ("cpu_layers" in worker.policy.kernels.names) == is_lean
 
 
 def fused_layers(model):

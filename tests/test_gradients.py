@@ -82,9 +82,9 @@ def take_step(worker, config, groups, lr):
     return step_metrics([worker.step(hand, lr)])
 
 
-def train(model, config, groups, lr=1e-3, dtype=torch.float32):
+def train(model, config, groups, lr=1e-3, dtype=torch.float32, **options):
     """Steps a copy. Returns the worker, its metrics, and each update's weights and raw gradient."""
-    worker = make_worker(copy.deepcopy(model), config, dtype)
+    worker = make_worker(copy.deepcopy(model), config, dtype, **options)
     updates, step = [], worker.optimizer.step
 
     def spy(lr):

@@ -136,10 +136,8 @@ def test_gradient_norm_and_loss_are_the_references_on_any_ranks(name, result):
 def test_metrics_and_the_update_do_not_depend_on_the_ranks(result):
     alone = result("one_rank")
     for name in ("two_ranks", "team_of_two", "two_teams_of_two", "offloaded"):
-        packs = {
-            k: result(name)["metrics"][k]
-            for k in ("train/packs", "train/tokens", "time/optimizer_s")
-        }
+        varying = ("train/packs", "train/tokens", "time/", "perf/")
+        packs = {k: v for k, v in result(name)["metrics"].items() if k.startswith(varying)}
         assert result(name)["metrics"] == pytest.approx(alone["metrics"] | packs, abs=1e-5)
         assert reference.relative_error(result(name)["weights"], alone["weights"]) < 1e-4
 

@@ -157,7 +157,7 @@ class Run:
 
 def open_devices(plan: Plan, logs: Path) -> Devices:
     if not plan.placement.on_ray:
-        return LocalDevices(plan)
+        return LocalDevices(plan, logs)
     from xdapo.cluster.on_ray import RayDevices  # one device never imports Ray
 
     return RayDevices(plan, logs)

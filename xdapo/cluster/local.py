@@ -21,7 +21,7 @@ from xdapo.train.worker import TrainWorker
 
 
 class LocalTrainer:
-    def __init__(self, plan: Plan, model: Any, thread: WorkThread) -> None:
+    def __init__(self, plan: Plan, model: Any, thread: WorkThread, logs: Path | None) -> None:
         experiment, self._thread = plan.experiment, thread
         self._lora = experiment.model.lora
         self._abandoned = threading.Event()
@@ -33,6 +33,8 @@ class LocalTrainer:
             None,
             self._abandoned.is_set,
             plan.device,
+            settings=experiment.model,
+            logs=logs,
         )
         self._dealer = Dealer(experiment, plan.model.width, self.worker.policy.packs_sequences)
 
@@ -57,20 +59,20 @@ class LocalTrainer:
 
 
 class LocalDevices:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, logs: Path | None = None) -> None:
         self._thread = WorkThread("xdapo-compute")
         # Not here: a second thread that computes gets an OpenMP team of its own, and with more
         # threads than cores, OpenMP puts a team to sleep between any two operations.
-        self._thread.submit(self._load_model, plan).result()
+        self._thread.submit(self._load_model, plan, logs).result()
         stall_s = plan.experiment.engine.stall_s
         self.engine = ServingEngine(self._copy.batcher, self._thread, stall_s)
 
-    def _load_model(self, plan: Plan) -> None:
+    def _load_model(self, plan: Plan, logs: Path | None) -> None:
         experiment, config = plan.experiment, plan.experiment.engine
         assert config.kind == "embedded"
         place = torch.device("cpu") if experiment.trainer.offload else plan.device
         model = plan.model.to_train(place, plan.dtype, experiment.model.lora, experiment.seed)
-        self.trainer = LocalTrainer(plan, model, self._thread)
+        self.trainer = LocalTrainer(plan, model, self._thread, logs)
         if config.quantization:
             model = plan.model.load_weights(plan.device, plan.dtype)
         self._copy = EmbeddedCopy(

@@ -85,13 +85,12 @@ class RayDevices:
         ranks = [
             self._actor(RankHost, f"rank {rank}", rank, range(per_node)) for rank in range(count)
         ]
-        shares_gpu = self._on_gpu and plan.placement.is_colocated
         shared = self._model, experiment.trainer, experiment.loss, experiment.seed, plan.dtype
         gpus = [torch.device("cuda", rank % per_node) for rank in range(count)]
         setups = [
             RankSetup(
                 *shared,
-                shares_gpu,
+                self._logs,
                 self._address,
                 count,
                 rank,

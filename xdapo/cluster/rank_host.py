@@ -38,7 +38,7 @@ class RankSetup:
     loss: PolicyLoss
     seed: int
     dtype: torch.dtype
-    shares_gpu: bool  # with an engine
+    logs: Path
     store: StoreAddress
     count: int
     rank: int
@@ -94,30 +94,21 @@ class RankHost(Host):
             setup.dtype,
             Ranks(setup.device, setup.rank, setup.count, team),
             is_abandoned=self._begin_pack,
+            settings=setup.model,
+            logs=setup.logs,
         )
         weights = named_weights(model).items()
         tensors = {name: (tuple(w.shape), sent_dtype(w, setup.dtype)) for name, w in weights}
         return RankReport(self.worker.policy.packs_sequences, tensors)
 
     async def step(self, hand: Hand, lr: float) -> StepStats:
-        return await self._compute(self._step, hand, lr)
-
-    def _step(self, hand: Hand, lr: float) -> StepStats:
-        self._move_moments(self._setup.device)
-        stats = self.worker.step(hand, lr)
-        self._move_moments(torch.device("cpu"))
-        return stats
-
-    def _move_moments(self, device: torch.device) -> None:
-        if self._setup.shares_gpu and not self._setup.trainer.offload:
-            self.worker.optimizer.move_moments(device)
+        return await self._compute(self.worker.step, hand, lr)
 
     async def save(self, folder: Path, version: int) -> dict[str, Any] | None:
         return await self._compute(self.worker.save, folder, version)
 
     async def restore(self, folder: Path, state: dict[str, Any]) -> None:
         await self._compute(self.worker.restore, folder, state)
-        await self._compute(self._move_moments, torch.device("cpu"))
 
     async def logprobs(self, pack: Pack) -> Floats:
         return await self._compute(self.worker.logprobs, pack)

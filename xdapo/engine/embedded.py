@@ -6,7 +6,9 @@ from torch import Tensor
 
 from xdapo.config import Embedded
 from xdapo.engine.decoders import BatchedDecoder, Decoder, PlainDecoder
-from xdapo.model.probe import fast_path_applies
+from xdapo.kernels.fallback import choose_path
+from xdapo.kernels.selection import Kernels
+from xdapo.model.probe import probe
 from xdapo.model.routing import expert_blocks
 from xdapo.rollout import Ids
 
@@ -19,7 +21,9 @@ def choose_decoder(
         decoder.add([sequence[:-1] for sequence in sequences])
         return decoder.advance(list(range(len(sequences))), [int(s[-1]) for s in sequences])
 
-    if not fast_path_applies(model, "engine", last_logits):
+    if not choose_path(
+        "engine", lambda _: probe(model, last_logits), Kernels(), model.device, True
+    )[0]:
         return PlainDecoder(model, config.max_requests, records_routes)
     decoder = BatchedDecoder(
         model, config.max_requests, max_length, config.resolved_memory_fraction, records_routes

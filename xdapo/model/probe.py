@@ -1,7 +1,7 @@
-"""Decides at start-up whether a fast path computes what the model's own forward pass does."""
+"""Tests at start-up whether a fast path computes what the model's own forward pass does."""
 
-import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,39 +14,85 @@ from xdapo.model.layout import Layout, lay_out
 from xdapo.model.trunk import UnsupportedModelError, pack_recurrent_layers, run_plain
 from xdapo.rollout import Ids
 
-# Of the mean absolute log-prob gap. Rounding alone gives about 1e-5 and 0.03.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+_PLACES = 4  # that are compared in each of two responses to one prompt
+_MARGIN = 4  # times the noise floor
+_MIN_LIMIT = 1e-3
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class ProbeFailure:
+    """Why a model cannot take the fast path."""
+
+    cause: str
+    is_known: bool  # whether its architecture explains that
 
 
 @torch.no_grad()
-def fast_path_applies(model: Any, user: str, last_logits: Callable[[list[Ids]], Tensor]) -> bool:
-    """`last_logits` gives, by the fast path, the logits that follow each of some sequences."""
+def probe(model: Any, last_logits: Callable[[list[Ids]], Tensor]) -> ProbeFailure | None:
+    """Compares the two. `last_logits` gives, by the fast path, the logits after each sequence."""
     vocabulary = model.config.get_text_config().vocab_size
-    prompt, a, b = np.random.default_rng(0).integers(vocabulary, size=(3, 5), dtype=np.int32)
-    sequences = [np.concatenate([prompt, a]), np.concatenate([prompt, b[:3]])]
+    prompt, *responses = np.random.default_rng(0).integers(vocabulary, size=(3, 5), dtype=np.int32)
+    sequences = [np.concatenate([prompt, response]) for response in responses]
     try:
-        _check_structure(model, sequences[0][:2])
-        ours = last_logits(sequences).float().log_softmax(-1)
-        tensors = [torch.as_tensor(s, dtype=torch.long, device=model.device) for s in sequences]
-        own = torch.stack([run_plain(model, t, 1, use_cache=False).logits[0, -1] for t in tensors])
-        gap = (ours - own.float().log_softmax(-1)).abs().mean().item()
-        if not gap < _TOLERANCE[model.dtype]:
-            raise UnsupportedModelError(f"log-probs differ from the model's own by {gap:.2g}")
+        _check_structure(model, prompt[:2])
+        _check_head(model, prompt[:2])
+        starts = [ids[: len(ids) - cut] for ids in sequences for cut in reversed(range(_PLACES))]
+        ours, own = last_logits(starts), _own_logits(model, sequences)
+        # Two of the model's own attention kernels differ by rounding alone.
+        floor = _gap(_own_logits(model, sequences, "eager"), own)
+        rounding = torch.finfo(model.dtype).eps * own.float().abs().mean().item()
     except torch.OutOfMemoryError:
         raise
+    except UnsupportedModelError as error:
+        return ProbeFailure(str(error), is_known=True)
     except Exception as error:  # an unknown architecture can fail in any way
-        cause = error if isinstance(error, UnsupportedModelError) else describe(error)
-        log.warning(
-            "the %s runs this model one sequence at a time, which is slower: %s", user, cause
-        )
-        return False
-    return True
+        return ProbeFailure(describe(error), is_known=not model.is_backend_compatible())
+    if (gap := _gap(ours, own)) < _MARGIN * floor + max(rounding, _MIN_LIMIT):
+        return None
+    cause = f"log-probs differ from the model's own by {gap:.2g}, where rounding gives {floor:.2g}"
+    return ProbeFailure(cause, is_known=not model.is_backend_compatible())
+
+
+def _own_logits(model: Any, sequences: list[Ids], attention: str | None = None) -> Tensor:
+    tensors = [torch.as_tensor(ids, dtype=torch.long, device=model.device) for ids in sequences]
+    outputs = [run_plain(model, ids, _PLACES, attention, use_cache=False) for ids in tensors]
+    return torch.cat([output.logits[0, -_PLACES:] for output in outputs])
+
+
+def _gap(logits: Tensor, reference: Tensor) -> float:
+    """Returns the mean log-prob gap of the worse response, at its median place.
+
+    A median, since rounding may send one token of a mixture to other experts.
+    """
+    gaps = (logits.float().log_softmax(-1) - reference.float().log_softmax(-1)).abs().mean(-1)
+    return gaps.view(-1, _PLACES).median(-1).values.max().item()
+
+
+def _check_head(model: Any, ids: Ids) -> None:
+    """Refuses a model that changes the hidden states or the logits around its head."""
+    seen: dict[str, Tensor] = {}
+
+    def note_backbone(module: Any, inputs: Any, output: Any) -> None:
+        seen["hidden"] = output[0].clone()
+
+    def note_head(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        seen.update(head_input=inputs[0], head_output=output.clone())
+
+    tensor = torch.as_tensor(ids, dtype=torch.long, device=model.device)
+    with (
+        model.base_model.register_forward_hook(note_backbone),
+        model.get_output_embeddings().register_forward_hook(note_head),
+    ):
+        seen["logits"] = run_plain(model, tensor, len(ids), use_cache=False).logits
+    for pair in (("hidden", "head_input"), ("head_output", "logits")):
+        if all(name in seen for name in pair):
+            before, after = (seen[name].float().nan_to_num() for name in pair)
+            if not torch.equal(before, after):
+                raise UnsupportedModelError("it scales or changes its logits")
 
 
 def _check_structure(model: Any, ids: Ids) -> None:
-    """What a short probe cannot see, since it shows only in long sequences or large logits."""
+    """Refuses what a short probe cannot see, as it shows only in long sequences or big logits."""
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention", "linear_attention"}:

@@ -44,9 +44,14 @@ def run_trunk(model: Any, ids: Tensor, positions: Tensor, attention: Attention) 
     return hidden
 
 
-def run_plain(model: Any, ids: Tensor, keep: int, **arguments: Any) -> Any:
-    """The model's own forward pass on one sequence, with logits for its last `keep` tokens."""
-    _select(model, None)
+def run_plain(
+    model: Any, ids: Tensor, keep: int, attention: str | None = None, **arguments: Any
+) -> Any:
+    """Runs the model's own forward pass on one sequence, with logits for its last `keep` tokens.
+
+    `attention` names another of transformers' implementations than the one it was loaded with.
+    """
+    _select(model, attention)
     return model(input_ids=ids[None], logits_to_keep=keep, **arguments)
 
 

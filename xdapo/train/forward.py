@@ -1,5 +1,6 @@
 """The trainer's forward pass: a pack in, each unmasked token's log-prob and entropy out."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from xdapo.config import PolicyLoss
-from xdapo.model.attention import run_packed
+from xdapo.kernels.forwards import using
+from xdapo.kernels.selection import Kernels
+from xdapo.model.attention import PackedAttention, run_packed
 from xdapo.model.layout import lay_out
-from xdapo.model.probe import fast_path_applies
+from xdapo.model.logprobs import score_logits
+from xdapo.model.probe import ProbeFailure, probe
 from xdapo.model.routing import RouteForcer
 from xdapo.model.trunk import run_plain
 from xdapo.rollout import Ids, Routes
-from xdapo.train.head import score_in_chunks, score_logits
+from xdapo.train.head import score_in_chunks
 from xdapo.train.packing import Pack
 from xdapo.train.ulysses import RowSlice
 
@@ -28,28 +32,37 @@ class Policy(nn.Module):
     """The trunk and the heads in one forward call, so that it can be a sharded model's root."""
 
     def __init__(
-        self, model: Any, config: PolicyLoss, team: Any = None, replays_routes: bool = False
+        self,
+        model: Any,
+        config: PolicyLoss,
+        pack_tokens: int,
+        team: Any = None,
+        replays_routes: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
         self.value_head = _value_head(model) if config.critic else None
         self.packs_sequences = False  # until the probe allows it
+        self.kernels = Kernels()  # likewise
         self._config = config
+        self._pack_tokens = pack_tokens
         self._team = team
         self._forcer = RouteForcer(model) if replays_routes else None
 
-    def probe(self) -> bool:
+    def probe(self, kernels: Kernels) -> ProbeFailure | None:
+        """Returns why the model cannot run packed with these kernels, or None if it can."""
         if self._forcer:
             self._forcer.check()
-        return fast_path_applies(self.model, "trainer", self._last_logits)
+        return probe(self.model, partial(self._last_logits, kernels))
 
     def force_routes(self, routes: Routes | None) -> None:
         if self._forcer:
             self._forcer.force(routes)
 
-    def _last_logits(self, sequences: list[Ids]) -> Tensor:
+    def _last_logits(self, kernels: Kernels, sequences: list[Ids]) -> Tensor:
         layout = lay_out(sequences)
-        hidden = run_packed(self.model, layout)[[int(path[-1]) for path in layout.paths]]
+        with using(kernels.forwards(self.model)):
+            hidden = run_packed(self.model, layout)[[int(path[-1]) for path in layout.paths]]
         head = self.model.get_output_embeddings()
         return nn.functional.linear(hidden, head.weight, head.bias)
 
@@ -75,10 +88,11 @@ class Policy(nn.Module):
         temperatures = self._tensor(distinct[2], torch.float32)
         if self._team is None:
             self.force_routes(layout.routes)
-            hidden = run_packed(self.model, layout).index_select(0, places)
+            attention = PackedAttention(layout, self.model.device, self._pack_tokens)
+            hidden = run_packed(self.model, layout, attention).index_select(0, places)
             scores = self._score(hidden, targets, temperatures)
         else:
-            row = RowSlice(layout, self._team, self.model.device)
+            row = RowSlice(layout, self._team, self.model.device, self._pack_tokens)
             self.force_routes(None if layout.routes is None else row.own(layout.routes))
             own = (row.start <= places) & (places < row.stop)
             hidden = row.hidden_states(self.model).index_select(0, places[own] - row.start)
@@ -88,11 +102,13 @@ class Policy(nn.Module):
         return Scores(*(values[index] for values in scores))
 
     def _score(self, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Scores:
-        head = self.model.get_output_embeddings()
+        head, chunk_tokens = self.model.get_output_embeddings(), self._config.chunk_tokens
         if self._config.mode == "eager":
             scores = score_logits(head(hidden), targets, temperatures)
+        elif fused := self.kernels.head():
+            scores = fused(hidden, head.weight, head.bias, targets, temperatures, chunk_tokens)
         else:
-            scores = score_in_chunks(hidden, head, targets, temperatures, self._config.chunk_tokens)
+            scores = score_in_chunks(hidden, head, targets, temperatures, chunk_tokens)
         values = self._values(hidden) if self.value_head else torch.zeros_like(temperatures)
         return Scores(*scores, values)
 
@@ -102,11 +118,14 @@ class Policy(nn.Module):
         return values
 
     def _plain(self, pack: Pack, routes: list[Routes]) -> Scores:
-        parts, options = [], {"use_cache": False, "output_hidden_states": bool(self.value_head)}
+        parts = []
+        options: dict[str, Any] = {"output_hidden_states": bool(self.value_head)}
         for index, sample in enumerate(pack.samples):
             rollout, count = sample.rollout, len(sample.rollout.ids)
             self.force_routes(routes[index] if routes else None)
-            output = run_plain(self.model, self._tensor(sample.inputs), count, **options)
+            output = run_plain(
+                self.model, self._tensor(sample.inputs), count, use_cache=False, **options
+            )
             mask = self._tensor(rollout.mask, torch.bool)
             targets = self._tensor(rollout.ids)[mask]
             temperatures = torch.full_like(targets, rollout.temperature, dtype=torch.float32)

@@ -12,17 +12,10 @@ _CPU_CACHE_ROWS = 16
 _CPU_BLOCK_WORDS = 256
 
 
-def score_logits(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
-    """The eager mode: autograd keeps several [tokens, vocabulary] tensors."""
-    logprobs = torch.log_softmax(logits.float() / temperatures[:, None], dim=-1)
-    entropy = -(logprobs.exp() * logprobs).sum(-1)
-    return logprobs.gather(1, targets[:, None])[:, 0], entropy
-
-
 def score_in_chunks(
     hidden: Tensor, head: nn.Linear, targets: Tensor, temperatures: Tensor, chunk_tokens: int
 ) -> tuple[Tensor, Tensor]:
-    """The same values and gradients, holding only `chunk_tokens` rows of logits at a time."""
+    """Returns what `score_logits` does, but holds only `chunk_tokens` rows of logits at a time."""
     logprobs, entropy = _ChunkedHead.apply(
         hidden, head.weight, head.bias, targets, temperatures, chunk_tokens
     )

@@ -18,7 +18,7 @@ class LossInputs:
     """One value for each unmasked token of some whole responses."""
 
     new: Tensor  # log-probs under the weights being trained
-    old: Tensor  # the trainer's, before the step's first update
+    old: Tensor  # the trainer's before the step's first update, or else the engine's
     engine: Tensor  # recorded at sampling
     advantages: Tensor
     shares: Tensor  # each token's weight in its update's mean

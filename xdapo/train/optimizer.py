@@ -4,16 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
 
 from xdapo.config import Trainer
+from xdapo.train.moments import Moments, Piece
 from xdapo.train.ranks import Ranks
+from xdapo.train.shards import own_rows
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_EPSILON = 1e-8
 
 
 def learning_rate(config: Trainer, step: int, total_steps: int) -> float:
@@ -39,9 +42,12 @@ class MasterOptimizer:
     ) -> None:
         self.updates = 0
         self._ranks = ranks
-        self._max_norm = config.max_grad_norm
+        self._config = config
         self._copies: list[tuple[Tensor, Tensor]] = []  # (the model's parameter, its master)
         self.masters = list(weights.values())
+        for parameter in self.masters:
+            if not parameter.is_contiguous():  # the update walks each weight as a flat row
+                parameter.data = parameter.data.contiguous()
         # FSDP makes its own working copies. Parameters only: rotary frequencies must stay fp32.
         if (dtype != torch.float32 or config.offload) and not isinstance(self.masters[0], DTensor):
             for parameter in self.masters:
@@ -50,14 +56,20 @@ class MasterOptimizer:
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
                 self._copies.append((parameter, master))
             self.masters = [master for _, master in self._copies]
-        self._names = list(weights)
-        by_scale = defaultdict(list)
-        for name, master in zip(weights, self.masters, strict=True):
-            by_scale[own_rates.get(name, config.lr) / config.lr].append(master)
-        groups = [{"params": masters, "scale": scale} for scale, masters in by_scale.items()]
-        self._adam = torch.optim.AdamW(
-            groups, config.lr, config.betas, weight_decay=config.weight_decay, fused=True
-        )
+        self.shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+        self._scales = [own_rates.get(name, config.lr) / config.lr for name in weights]
+
+    @cached_property
+    def _moments(self) -> Moments:
+        rows = [own_rows(master) for master in self.masters]
+        return Moments(rows, bool(self._config.offload_optimizer))
+
+    def allocate(self) -> None:
+        """Makes the moments, if they are not there yet. Call it while the GPU's cache is empty.
+
+        Made inside a large freed block, they would keep all of that block from being returned.
+        """
+        _ = self._moments
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -66,16 +78,39 @@ class MasterOptimizer:
         own_norm = nn.utils.get_total_norm([g for g in gradients if g.numel()])
         norm = self._ranks.sum(own_norm.double().square()).sqrt().item()
         if math.isfinite(norm):
-            if self._max_norm is not None and norm > self._max_norm:
+            if (max_norm := self._config.max_grad_norm) is not None and norm > max_norm:
                 for gradient in gradients:
-                    gradient.mul_(self._max_norm / (norm + 1e-6))
-            for group in self._adam.param_groups:
-                group["lr"] = lr * group["scale"]
-            self._adam.step()
+                    gradient.mul_(max_norm / (norm + 1e-6))
+            for pieces in self._moments.on_device():
+                by_scale = defaultdict(list)
+                for piece in pieces:
+                    by_scale[self._scales[piece.weight]].append(piece)
+                for scale, group in by_scale.items():
+                    self._update(group, gradients, lr * scale)
             self.updates += 1
             self.refresh_model()
-        self._adam.zero_grad()
+        for master in self.masters:
+            master.grad = None
         return norm
+
+    def _update(self, pieces: list[Piece], gradients: list[Tensor], lr: float) -> None:
+        steps = pieces[0].exp_avg.new_full((len(pieces),), self.updates)
+        adamw(
+            [own_rows(self.masters[piece.weight]).view(-1)[piece.span] for piece in pieces],
+            [gradients[piece.weight].reshape(-1)[piece.span] for piece in pieces],
+            [piece.exp_avg for piece in pieces],
+            [piece.exp_avg_sq for piece in pieces],
+            max_exp_avg_sqs=[],
+            state_steps=list(steps),
+            fused=True,
+            amsgrad=False,
+            beta1=self._config.betas[0],
+            beta2=self._config.betas[1],
+            lr=lr,
+            weight_decay=self._config.weight_decay,
+            eps=_EPSILON,
+            maximize=False,
+        )
 
     @torch.no_grad()
     def refresh_model(self) -> None:
@@ -83,21 +118,11 @@ class MasterOptimizer:
             parameter.copy_(master)
 
     def tensors(self) -> dict[str, dict[str, Tensor]]:
-        """With `updates` they are its whole state, and a restore writes into them."""
-        for master in self.masters:
-            if master not in self._adam.state:
-                step = torch.tensor(float(self.updates), device=master.device)
-                moments = {name: torch.zeros_like(master) for name in _MOMENTS}
-                self._adam.state[master] = {"step": step, **moments}
-        states = [self._adam.state[master] for master in self.masters]
-        kinds = {"weights": self.masters, **{n: [state[n] for state in states] for n in _MOMENTS}}
-        return {kind: dict(zip(self._names, own, strict=True)) for kind, own in kinds.items()}
-
-    def move_moments(self, device: torch.device) -> None:
-        """They are two thirds of what a rank holds between steps."""
-        for state in self._adam.state.values():
-            for name in _MOMENTS:
-                state[name] = state[name].to(device)
+        """Returns this rank's rows of all the state but `updates`. A restore writes into them."""
+        exp_avg, exp_avg_sq = self._moments.by_weight()
+        weights = [own_rows(master) for master in self.masters]
+        kinds = {"weights": weights, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+        return {kind: dict(zip(self.shapes, own, strict=True)) for kind, own in kinds.items()}
 
     @contextmanager
     def masters_in_model(self) -> Iterator[None]:
@@ -112,10 +137,10 @@ class MasterOptimizer:
 
 
 def _own_gradient(master: Tensor) -> Tensor:
-    """This rank's shard of it."""
+    """Returns this rank's rows of a master's gradient."""
     if master.grad is None:  # a zero gradient still moves weights, by momentum and decay
         master.grad = torch.zeros_like(master)
-    return master.grad.to_local() if isinstance(master.grad, DTensor) else master.grad
+    return own_rows(master.grad)
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

@@ -38,12 +38,22 @@ class StepStats:
         self.tokens = 0  # in those packs, for each pass
         self.forward_tokens = 0  # run with no gradient, for old and reference log-probs
         self.optimizer_s = 0.0
+        self.seconds = 0.0
+        self.flops = 0.0  # that the model needs, without recomputation
+        self.peak_flops: float | None = None  # per second, of the cards that share these packs
+        self.peak_bytes = 0
         self.sums: defaultdict[str, float] = defaultdict(float)
         self.counts: defaultdict[str, int] = defaultdict(int)
 
     @torch.no_grad()
-    def add_pack(self, inputs: LossInputs, output: LossOutput, fresh: Tensor) -> None:
-        mismatch = (inputs.old - inputs.engine).abs()
+    def add_pack(
+        self, inputs: LossInputs, output: LossOutput, before: Tensor | None, fresh: Tensor
+    ) -> None:
+        """Adds a pack. `before` is the trainer's log-probs before the step, if it has them."""
+        if before is None:
+            mismatch, fresh = inputs.engine[:0], fresh[:0]
+        else:
+            mismatch = (before - inputs.engine).abs()
         per_token = (inputs.entropy, output.clipped, output.capped, mismatch, mismatch[fresh])
         terms = ((f"train/{name}", values) for name, values in output.terms.items())
         for name, values in (*zip(_TOKEN_MEANS, per_token, strict=True), *terms):
@@ -79,6 +89,8 @@ def step_metrics(hands: list[StepStats]) -> dict[str, float | None]:
         by_update[f"update/clip_fraction/{index}"] = clipped
         by_update[f"update/max_log_ratio/{index}"] = max(part.max_log_ratio for part in parts)
     every_part = [part for parts in updates for part in parts]
+    seconds, peak_flops = max(hand.seconds for hand in hands), hands[0].peak_flops
+    flops = math.fsum(hand.flops for hand in hands) / len(hands)
     return {
         "train/updates": len(updates),
         "train/skipped_updates": hands[0].skipped,
@@ -86,6 +98,9 @@ def step_metrics(hands: list[StepStats]) -> dict[str, float | None]:
         "train/tokens": sum(hand.tokens for hand in hands),
         "train/forward_tokens": sum(hand.forward_tokens for hand in hands),
         "time/optimizer_s": max(hand.optimizer_s for hand in hands),
+        "perf/tokens_per_s": sum(hand.tokens for hand in hands) / seconds,
+        "perf/mfu": flops / seconds / peak_flops if peak_flops else None,
+        "perf/peak_memory_gb": max(hand.peak_bytes for hand in hands) / 1e9,
         "train/loss": mean([part.loss for part in every_part], len(updates)),
         "train/grad_norm": mean([parts[0].grad_norm for parts in updates], len(updates)),
         "train/max_log_ratio": max((part.max_log_ratio for part in every_part), default=None),

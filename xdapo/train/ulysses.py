@@ -18,11 +18,11 @@ from xdapo.model.trunk import run_trunk
 class RowSlice:
     """This rank's tokens of a row. The row is padded so that all slices are equally long."""
 
-    def __init__(self, layout: Layout, team: Any, device: torch.device) -> None:
+    def __init__(self, layout: Layout, team: Any, device: torch.device, pack_tokens: int) -> None:
         self._layout = layout
         self._team = team
         self._device = device
-        self._packed = PackedAttention(layout, device)
+        self._packed = PackedAttention(layout, device, pack_tokens)
         self._padding = -len(layout.ids) % team.size()
         length = (len(layout.ids) + self._padding) // team.size()
         self.start, self.stop = length * team.rank(), length * (team.rank() + 1)

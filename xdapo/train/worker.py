@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xdapo.config import LoRA, PolicyLoss, Trainer
+from xdapo.config import LoRA, Model, PolicyLoss, Trainer
 from xdapo.errors import RunError
-from xdapo.kernels.cpu.training import lean_forwards
+from xdapo.kernels.fallback import choose_path
 from xdapo.kernels.forwards import using
+from xdapo.kernels.selection import select_kernels
 from xdapo.model.lora import adapted_layers
 from xdapo.model.trunk import decoder_layers
 from xdapo.rollout import Floats, Generation, Rollout
+from xdapo.train.activations import checkpointing, enable_checkpointing
 from xdapo.train.advantages import gae
 from xdapo.train.dealer import Hand
 from xdapo.train.export import export_adapter, export_model
@@ -27,6 +29,7 @@ from xdapo.train.forward import Policy, Scores
 from xdapo.train.loss import LossInputs, policy_loss
 from xdapo.train.optimizer import MasterOptimizer
 from xdapo.train.packing import Pack
+from xdapo.train.perf import FlopCounter, peak_flops, peak_memory, profiled
 from xdapo.train.ranks import Ranks
 from xdapo.train.reference import frozen_copy, reference_logprobs
 from xdapo.train.samples import Sample
@@ -35,6 +38,10 @@ from xdapo.train.shards import load_rows, save_rows, shard_file
 from xdapo.train.stats import StepStats
 
 _MAX_NON_FINITE = 3  # updates in a row
+_OUT_OF_MEMORY = (
+    "training ran out of GPU memory. Lower trainer.pack_tokens, raise trainer.checkpointed_layers, "
+    "or set trainer.offload_optimizer=true, and launch again to resume."
+)
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +58,9 @@ class TrainWorker:
         ranks: Ranks | None = None,
         is_abandoned: Callable[[], bool] = lambda: False,  # ends a step at its next pack
         device: torch.device | None = None,  # without `ranks`: where to compute, if not where it is
+        *,
+        settings: Model | None = None,  # for the choice of kernels
+        logs: Path | None = None,  # where a profile goes
     ) -> None:
         self.version = 0
         self.has_learnt = False  # whether any update had a gradient
@@ -60,16 +70,19 @@ class TrainWorker:
         self._dtype = dtype
         self._ranks = ranks or Ranks(device or model.device)
         self._is_abandoned = is_abandoned
+        self._logs = logs
+        self._flops = FlopCounter(model)
         self._non_finite = 0
         self._is_mid_step = False  # whether the weights are those of no version
         self._frozen = None  # the KL reference, unless that is the base under the adapters
         if loss.kl_coef and not adapted_layers(model):
-            self._frozen = Policy(
-                frozen_copy(model, dtype), loss.replace(critic=None), self._ranks.team
-            )
-        self._checkpointed = _enable_checkpointing(model) if config.activation_checkpointing else []
+            frozen, no_critic = frozen_copy(model, dtype), loss.replace(critic=None)
+            self._frozen = Policy(frozen, no_critic, config.pack_tokens, self._ranks.team)
+        self._checkpointed = enable_checkpointing(model) if config.activation_checkpointing else []
 
-        self.policy = Policy(model, loss, self._ranks.team, config.routing_replay)
+        self.policy = Policy(
+            model, loss, config.pack_tokens, self._ranks.team, config.routing_replay
+        )
         for policy in self._policies if ranks else ():
             shard(policy, self._ranks, dtype, config.offload)
         trained = {
@@ -79,13 +92,34 @@ class TrainWorker:
         }
         rates = {n: loss.critic.lr for n in trained if loss.critic and n.startswith("value_head.")}
         self.optimizer = MasterOptimizer(trained, config, dtype, self._ranks, rates)
-        for policy in self._policies:
-            if device:  # only now, when what is left to move is the working copy
+        if device:  # only now, when what is left to move is the working copy
+            for policy in self._policies:
                 policy.to(device)
-            policy.packs_sequences = not self._ranks.any(not policy.probe())
+        self._choose_kernels(settings or Model())
         self._release()
+        self._limit_checkpointing()
         if config.compile:
             _compile(model)
+
+    def _choose_kernels(self, settings: Model) -> None:
+        device = self._ranks.device
+        wanted = ["head"] if self._loss.mode != "eager" else []
+        if device.type == "cpu" and not self._config.compile:
+            wanted.append("cpu_layers")
+        kernels = select_kernels(self._model, settings.kernels, device, self._dtype, wanted)
+        for policy in self._policies:
+            policy.packs_sequences, policy.kernels = choose_path(
+                "trainer", policy.probe, kernels, device, settings.allow_fallback, self._ranks.any
+            )
+
+    def _limit_checkpointing(self) -> None:
+        count = self._config.checkpointed_layers
+        if count is None or count >= len(self._checkpointed):
+            return
+        if self.policy.kernels.fell_back:
+            log.warning("checkpointing every layer, not %d: plain kernels need more memory", count)
+        else:
+            del self._checkpointed[count:]
 
     @property
     def _policies(self) -> list[Policy]:
@@ -96,18 +130,37 @@ class TrainWorker:
             reshard(policy)
         self.policy.force_routes(None)  # the engine may run this very model
 
+    def _using_kernels(self) -> AbstractContextManager[None]:
+        each = (policy.kernels.forwards(policy.model) for policy in self._policies)
+        return using({module: forward for own in each for module, forward in own.items()})
+
+    def _profiled(self) -> AbstractContextManager[None]:
+        step = self.version + 1
+        if self._logs and step == self._config.profile_step and self._ranks.rank == 0:
+            return profiled(self._logs / f"profile-step-{step}.json.gz", self._ranks.device)
+        return nullcontext()
+
     def step(self, hand: Hand, lr: float) -> StepStats:
-        if self._ranks.device.type != "cpu":  # the weights cannot tell: they may be offloaded
-            return self._step(hand, lr)
-        is_plain = self._config.compile  # the compiler chooses its own kernels
-        with _heap_trimmed(), using({} if is_plain else lean_forwards(*self._policies)):
-            return self._step(hand, lr)
+        """Makes one step's updates, and measures them."""
+        device = self._ranks.device
+        with _caches_emptied(device), self._using_kernels(), self._profiled():
+            started = time.perf_counter()
+            try:
+                self.optimizer.allocate()
+                stats = self._step(hand, lr)
+            except torch.OutOfMemoryError as error:
+                raise RunError(f"{_OUT_OF_MEMORY}\n{error}") from error
+            stats.seconds, stats.peak_bytes = time.perf_counter() - started, peak_memory(device)
+        if rated := peak_flops(device, self._dtype):
+            stats.peak_flops = rated * self._config.sequence_parallel
+        return stats
 
     def _step(self, hand: Hand, lr: float) -> StepStats:
         stats = StepStats()
         every_pack = [pack for packs in hand for pack in packs or ()]
         stats.packs = sum(bool(pack.samples) for pack in every_pack)
         stats.tokens = sum(pack.tokens for pack in every_pack) * self._config.passes
+        stats.flops = sum(map(self._flops.count, every_pack)) * self._config.passes
         try:
             kl_packs = every_pack if self._loss.kl_coef else []
             references = {
@@ -115,8 +168,9 @@ class TrainWorker:
                 for pack in kl_packs
             }
             # The first update's old scores are its own new ones: only later ones need a pass.
+            needs_old = self._loss.old_logprobs == "trainer" or self._loss.critic
+            later = [pack for packs in hand[1:] for pack in packs or ()] if needs_old else []
             with torch.no_grad():
-                later = [pack for packs in hand[1:] for pack in packs or ()]
                 old = {pack: self.policy(self._begin(pack)) for pack in later}
             stats.forward_tokens = sum(pack.tokens for pack in [*kl_packs, *later])
             for packs in hand * self._config.passes:
@@ -136,7 +190,8 @@ class TrainWorker:
 
     @torch.no_grad()
     def logprobs(self, pack: Pack) -> Floats:
-        values: Floats = self.policy(self._begin(pack)).logprobs.cpu().numpy()
+        with self._using_kernels():
+            values: Floats = self.policy(self._begin(pack)).logprobs.cpu().numpy()
         self._release()
         return values
 
@@ -149,21 +204,20 @@ class TrainWorker:
     def _backward(
         self, pack: Pack, old: dict[Pack, Scores], reference: Tensor | None, stats: StepStats
     ) -> None:
-        # A layer recomputes only in training mode. Its children stay out of it: dropout is off.
-        for layer in self._checkpointed:
-            layer.training = True
-        new: Scores = self.policy(self._begin(pack))
-        for layer in self._checkpointed:
-            layer.training = False
+        with checkpointing(self._checkpointed):
+            new: Scores = self.policy(self._begin(pack))
         if not pack.samples:
             (0 * (new.logprobs + new.values).sum()).backward()
             return
-        before = old.setdefault(pack, Scores(*(values.detach() for values in new)))
+        if not self._is_mid_step:
+            old.setdefault(pack, Scores(*(values.detach() for values in new)))
+        before = old.get(pack)
         inputs = _loss_inputs(self._loss, pack, new, before, reference)
         output = policy_loss(self._loss, inputs)
         (output.loss * self._ranks.count).backward()  # FSDP averages, where we need the sum
         fresh = pack.per_token(lambda sample: sample.rollout.token_versions()) == self.version
-        stats.add_pack(inputs, output, torch.as_tensor(fresh, device=new.logprobs.device))
+        is_fresh = torch.as_tensor(fresh, device=new.logprobs.device)
+        stats.add_pack(inputs, output, before.logprobs if before else None, is_fresh)
 
     def _apply(self, lr: float) -> float:
         """Returns the gradient's norm."""
@@ -197,12 +251,12 @@ class TrainWorker:
         return {"files": files, "trainer": state}
 
     def restore(self, folder: Path, state: dict[str, Any]) -> None:
-        """Before the first step."""
+        """Loads a checkpoint's weights and moments. Call it before the first step."""
         self.version, self.optimizer.updates = state["version"], state["updates"]
         self.has_learnt, self._non_finite = state["has_learnt"], state["non_finite"]
         for kind, tensors in self.optimizer.tensors().items():
             paths = [folder / shard_file(kind, rank) for rank in range(state["ranks"])]
-            load_rows(paths, tensors, self._ranks)
+            load_rows(paths, tensors, self.optimizer.shapes, self._ranks)
         self.optimizer.refresh_model()
 
     def export(self, folder: Path, lora: LoRA | None = None) -> None:
@@ -212,20 +266,21 @@ class TrainWorker:
 
 
 def _loss_inputs(
-    config: PolicyLoss, pack: Pack, new: Scores, old: Scores, reference: Tensor | None
+    config: PolicyLoss, pack: Pack, new: Scores, old: Scores | None, reference: Tensor | None
 ) -> LossInputs:
     def per_token(value: Callable[[Sample], Any]) -> Tensor:
         return new.logprobs.new_tensor(pack.per_token(value))
 
     lengths = [int(sample.rollout.mask.sum()) for sample in pack.samples]
     advantages, value_errors = per_token(lambda sample: sample.advantage), None
-    if config.critic:
+    engine = per_token(lambda sample: sample.rollout.logprobs)
+    if old and config.critic:
         advantages = gae(config.critic, old.values, advantages, lengths)
         value_errors = new.values - (old.values + advantages)
     return LossInputs(
         new=new.logprobs,
-        old=old.logprobs,
-        engine=per_token(lambda sample: sample.rollout.logprobs),
+        old=old.logprobs if old and config.old_logprobs == "trainer" else engine,
+        engine=engine,
         advantages=advantages,
         shares=per_token(lambda sample: sample.share),
         lengths=lengths,
@@ -242,17 +297,6 @@ def _filler() -> Pack:
     return Pack([Sample(0, token, rollout, advantage=0.0, share=0.0)])
 
 
-def _enable_checkpointing(model: Any) -> list[torch.nn.Module]:
-    layers = decoder_layers(model)
-    if not layers or not model.supports_gradient_checkpointing:
-        log.warning("this model cannot checkpoint activations, so training keeps them all")
-        return []
-    # Renamed within the releases of transformers that we support.
-    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
-    enable({"use_reentrant": False})
-    return layers
-
-
 def _compile(model: Any) -> None:
     """Norms and feed-forward blocks. Attention is left out: its segments differ in every pack."""
     for layer in decoder_layers(model):
@@ -262,9 +306,15 @@ def _compile(model: Any) -> None:
 
 
 @contextmanager
-def _heap_trimmed() -> Iterator[None]:
-    """The holes that generating leaves in glibc's heap do not fit training, nor the reverse."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
-    trim(0)
-    yield
-    trim(0)
+def _caches_emptied(device: torch.device) -> Iterator[None]:
+    """Returns freed memory before and after: what generating leaves does not fit training."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        yield
+        torch.cuda.empty_cache()
+    else:
+        trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+        trim(0)
+        yield
+        trim(0)

@@ -42,11 +42,11 @@ def _is_gated(block: Any) -> bool:
 
 def _norm(layer: Any, x: Tensor) -> Any:
     if x.dtype == layer.weight.dtype == torch.float32:
-        return _Norm.apply(x, layer.weight, layer.variance_epsilon)
+        return Norm.apply(x, layer.weight, layer.variance_epsilon)
     return type(layer).forward(layer, x)  # which rounds as the engine does
 
 
-class _Norm(torch.autograd.Function):
+class Norm(torch.autograd.Function):
     """It keeps no normalised copy of `x`, and makes half as many passes as autograd."""
 
     @staticmethod
@@ -69,11 +69,11 @@ def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
     if not gains(layer.weight):
         return nn.functional.linear(x, layer.weight, layer.bias)
     # Reshaped out here: a view made inside the function could not be changed in place.
-    rows: Tensor = _Linear.apply(x.reshape(-1, layer.in_features), layer.weight, layer.bias)
+    rows: Tensor = Linear.apply(x.reshape(-1, layer.in_features), layer.weight, layer.bias)
     return rows.view(*x.shape[:-1], layer.out_features)
 
 
-class _Linear(torch.autograd.Function):
+class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
@@ -94,11 +94,11 @@ class _Linear(torch.autograd.Function):
 def _gated(block: Any, x: Tensor) -> Tensor:
     rows, down = x.reshape(-1, x.shape[-1]), block.down_proj
     gate, up = block.gate_proj(rows), block.up_proj(rows)
-    output: Tensor = _GatedLinear.apply(gate, up, down.weight, down.bias)
+    output: Tensor = GatedLinear.apply(gate, up, down.weight, down.bias)
     return output.view(x.shape)
 
 
-class _GatedLinear(torch.autograd.Function):
+class GatedLinear(torch.autograd.Function):
     """linear(silu(gate) * up). It keeps two wide tensors for backward where autograd keeps four."""
 
     @staticmethod

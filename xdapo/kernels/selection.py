@@ -1,0 +1,143 @@
+"""Checks each fast operation on this device at start-up, and selects those that pass."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from xdapo.errors import describe
+from xdapo.kernels.catalog import CATALOG, Examples, Shapes
+from xdapo.kernels.compare import compare
+from xdapo.kernels.cpu.training import lean_forwards
+from xdapo.kernels.cuda.modules import fusable_modules, fused_forwards
+from xdapo.kernels.forwards import Forwards
+from xdapo.model import attention
+
+_IN_TRITON = {"head", "paged_attention"}
+_NOT_FUSED = {"cpu_layers"}
+
+log = logging.getLogger(__name__)
+
+
+class Check(NamedTuple):
+    """The result of one test of this machine."""
+
+    name: str
+    ok: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The fast operations that are in use. All others run in their plain form."""
+
+    names: frozenset[str] = frozenset()
+    fell_back: bool = False  # whether one that was wanted is missing, which costs memory
+
+    @property
+    def fuses(self) -> bool:
+        return bool(self.names - _NOT_FUSED)
+
+    def without_fusion(self) -> Self:
+        return replace(self, names=self.names & _NOT_FUSED, fell_back=self.fell_back or self.fuses)
+
+    def forwards(self, model: nn.Module) -> Forwards:
+        """Returns the faster forward of each of the model's modules that has one."""
+        lean = lean_forwards(model) if "cpu_layers" in self.names else {}
+        return lean | (fused_forwards(model, self.names) if self.fuses else {})
+
+    def head(self) -> Callable[..., tuple[Tensor, Tensor]] | None:
+        if "head" not in self.names:
+            return None
+        from xdapo.kernels.cuda.head import score_in_chunks
+
+        return score_in_chunks
+
+
+def select_kernels(
+    model: Any, mode: str, device: torch.device, dtype: torch.dtype, extra: list[str]
+) -> Kernels:
+    """Returns the kernels that this model wants and that pass, and warns of the others.
+
+    `mode` is the setting `model.kernels`. `extra` names what the caller runs outside the model's
+    modules, such as the head.
+    """
+    on_gpu = device.type == "cuda"
+    names = list(extra)
+    if mode == "fused" or (mode == "auto" and on_gpu):
+        names += sorted(set(fusable_modules(model).values()))
+    else:
+        names = [name for name in names if name in _NOT_FUSED and mode == "auto"]
+    if not hasattr(model.config.get_text_config(), "num_attention_heads"):
+        return Kernels()  # it has no attention, and runs its own forward pass
+    shapes = Shapes.of(model.config)
+    checks = [check_kernel(name, shapes, device, dtype) for name in names]
+    for check in [*checks, *enable_flash_attention(shapes, device, dtype)]:
+        if not check.ok:
+            log.warning(
+                "the %s kernel failed its check, so a slower form runs in its place: %s",
+                check.name,
+                check.detail,
+            )
+    passed = frozenset(check.name for check in checks if check.ok)
+    return Kernels(passed, fell_back=len(passed) < len(checks))
+
+
+def _run_check(name: str, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> Check:
+    if name in _IN_TRITON and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        return Check(name, False, "on a CPU it needs Triton, and TRITON_INTERPRET=1")
+    try:
+        with torch.inference_mode(False):
+            cases = CATALOG[name](shapes, Examples(device, dtype))
+        results = [compare(*case, dtype) for case in cases]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a compiler or a driver can fail in any way
+        return Check(name, False, describe(error).strip()[:1000])
+    worst = max(results, key=lambda each: (not each.ok, each.error / each.limit))
+    return Check(name, worst.ok, str(worst))
+
+
+@cache
+def check_kernel(name: str, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> Check:
+    """Compares one kernel of the catalog with its plain form, once in a process."""
+    return _run_check(name, shapes, device, dtype)
+
+
+@cache
+def enable_flash_attention(shapes: Shapes, device: torch.device, dtype: torch.dtype) -> list[Check]:
+    """Turns on the newest flash attention that passes its check, and returns the checks made."""
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return []
+    generation, _ = torch.cuda.get_device_capability(device)
+    if generation < 8:
+        return []
+    checks = []
+    if generation == 9 and find_spec("flash_attn_interface"):
+        checks.append(_check_flash_attention_3(shapes, device, dtype))
+    if not (checks and checks[0].ok):
+        checks.append(_run_check("flash_attention", shapes, device, dtype))
+    if checks[-1].ok:
+        attention.flash_enabled.add((device.type, dtype))
+    else:
+        attention.flash_enabled.discard((device.type, dtype))
+    return checks
+
+
+def _check_flash_attention_3(shapes: Shapes, device: torch.device, dtype: torch.dtype) -> Check:
+    """Leaves FlashAttention 3 behind torch's own operators if it passes."""
+    name = "flash_attention_3"
+    try:
+        torch.nn.attention.activate_flash_attention_impl("FA3")
+    except Exception as error:  # it may be built for another torch or CUDA
+        return Check(name, False, describe(error))
+    check = _run_check("flash_attention", shapes, device, dtype)
+    if not check.ok:
+        torch.nn.attention.restore_flash_attention_impl()
+    return check._replace(name=name)
