@@ -174,8 +174,8 @@ def test_the_memory_estimate_agrees_with_a_real_model_and_cache():
     estimate = estimate_memory(made)
     assert estimate.parameters == sum(parameter.numel() for parameter in model.parameters())
     assert estimate.training["weights_and_optimizer"] == 16 * estimate.parameters
-    cache = BatchedDecoder(model, 256, made.max_length, 0.5)._allocated()
-    assert estimate.full_cache == cache.nbytes
+    cache = BatchedDecoder(model, 256, made.max_length, 0.5, page_size=1).cache.tensor
+    assert estimate.full_cache == cache[:, :, 1:].nbytes  # all but the null page
 
 
 def test_the_memory_estimate_follows_the_placement(monkeypatch):

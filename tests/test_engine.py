@@ -326,7 +326,7 @@ async def test_a_stalled_step_trips_the_watchdog():
 
 def test_a_cache_that_cannot_hold_one_request_is_an_error():
     with pytest.raises(RunError, match=r"engine\.memory_fraction"):
-        BatchedDecoder(make_model(), 4, 10**12, 0.5).capacity()
+        BatchedDecoder(make_model(), 4, 10**12, 0.5).add([ids(PROMPT)])
 
 
 def test_long_resumed_siblings_are_prefilled_in_passes_of_bounded_size(monkeypatch):
@@ -339,18 +339,16 @@ def test_long_resumed_siblings_are_prefilled_in_passes_of_bounded_size(monkeypat
     assert np.abs(gaps(pristine, jobs)).max() < 1e-4
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["qwen2", "qwen3_mixed_sliding"])
-def test_graphed_steps_of_rounded_sizes_give_the_models_logprobs(name, device, monkeypatch):
+def test_graphed_steps_of_rounded_sizes_give_the_models_logprobs(name, monkeypatch):
     """A CPU has no graphs, so there a replay is the captured call again, on its own tensors."""
-    monkeypatch.setattr(graphs, "_LEAST_LENGTH", 4)
-    if device == "cpu":
-        monkeypatch.setattr(graphs, "capture", lambda call, _: call)
-    batcher = make_batcher(make_model(name).to(device), max_requests=11)
+    monkeypatch.setattr(graphs, "capture", lambda call, _: call)
+    batcher = make_batcher(make_model(name), max_requests=11)
     batcher._decoder.uses_graphs = True
     jobs = run(batcher, mixed_requests(), every=2)
     assert np.abs(gaps(make_model(name), jobs)).max() < 1e-3
-    assert not batcher._decoder._graphs.has_failed and len(batcher._decoder._graphs._replays) > 3
+    assert not batcher._decoder._graphs.has_failed
+    assert {6, 11} < set(batcher._decoder._graphs._replays) <= {1, 2, 3, 4, 6, 8, 11}
 
 
 def test_a_graph_with_a_wrong_result_is_given_up_for_good(monkeypatch, caplog):

@@ -1,4 +1,8 @@
-"""Continuous batching: each step admits what fits and gives every running request one token."""
+"""Continuous batching: each step admits what fits and gives every running request one token.
+
+When the KV cache runs out of pages, the latest groups are preempted: they keep their tokens, wait
+again, and are prefilled anew once there is room.
+"""
 
 from collections import defaultdict
 
@@ -45,40 +49,76 @@ class Batcher:
         self._decoder.release()
 
     def _advance(self) -> Tensor:
-        rows: dict[tuple[int, int], int] = {}
+        while True:
+            rows = dict.fromkeys((job.row, job.ids[-1]) for job in self._running)
+            parents = [parent for parent, _ in rows]
+            if self._decoder.can_advance(parents):
+                break
+            self._preempt()
+        numbers = {row: number for number, row in enumerate(rows)}
         for job in self._running:
-            job.row = rows.setdefault((job.row, job.ids[-1]), len(rows))
-        return self._decoder.advance([parent for parent, _ in rows], [token for _, token in rows])
+            job.row = numbers[job.row, job.ids[-1]]
+        return self._decoder.advance(parents, [token for _, token in rows])
+
+    def _preempt(self) -> None:
+        """Sends the latest group back to wait, or one of its jobs if no other group is running."""
+        group = max(job.request.group for job in self._running)
+        jobs = [job for job in self._running if job.request.group == group]
+        if len(jobs) == len(self._running):
+            assert len(jobs) > 1, "the cache holds any one request"
+            jobs = jobs[-1:]
+        for job in jobs:
+            job.is_preempted = True
+        self._running = [job for job in self._running if not job.is_preempted]
+        self._waiting[group][:0] = jobs
 
     def _admit(self) -> list[Job]:
         """Whole groups, so that each prompt is prefilled once; in parts only if one never fits."""
-        capacity = self._decoder.capacity()
-        room = capacity - len(self._running)
-        admitted = []
+        admitted: list[Job] = []
+        pages = 0
         for group in sorted(self._waiting):
-            jobs = self._waiting[group][:capacity]
-            if len(jobs) > room:
-                break
-            del self._waiting[group][:capacity]
-            if not self._waiting[group]:
-                del self._waiting[group]
+            jobs = self._waiting[group][: self._decoder.capacity()]
+            running = len(self._running) + len(admitted)
+            while not self._fits(jobs, running, pages):
+                if running:
+                    return admitted
+                jobs.pop()
             admitted += jobs
-            room -= len(jobs)
+            pages += self._pages_needed(jobs)
+            del self._waiting[group][: len(jobs)]
+            if self._waiting[group]:  # no later group overtakes the rest of this one
+                break
+            del self._waiting[group]
         return admitted
+
+    def _fits(self, jobs: list[Job], running: int, promised_pages: int) -> bool:
+        count = running + len(jobs)
+        if count > self._decoder.capacity():
+            return False
+        return promised_pages + self._pages_needed(jobs) <= self._decoder.page_budget(count)
+
+    def _pages_needed(self, jobs: list[Job]) -> int:
+        prompts = [job.request.prompt for job in jobs]
+        return self._decoder.pages_needed(prompts, [job.length for job in jobs])
 
     def _prefill(self, jobs: list[Job], first_row: int) -> Tensor:
         rows: dict[bytes, int] = {}
         for job in jobs:
-            sequence = np.concatenate([job.request.prompt, job.request.response])
-            job.row = first_row + rows.setdefault(sequence.tobytes(), len(rows))
+            job.row = first_row + rows.setdefault(job.sequence().tobytes(), len(rows))
+            job.is_preempted, job.recomputed = False, len(job.ids)
         self._running += jobs
         return self._decoder.add([np.frombuffer(sequence, np.int32) for sequence in rows])
 
     def _hand_out_routes(self, admitted: list[Job]) -> None:
         by_row, prefilled = self._decoder.take_routes(), set(admitted)
         for job in self._running if by_row else ():
-            if job.request.routed is not None:
-                job.routes.append(by_row[job.row][job.request.routed if job in prefilled else 0 :])
+            if job.request.routed is None:
+                continue
+            routes = by_row[job.row]
+            if job in prefilled:  # it read every token, also those whose experts are known
+                # A copy, or a preempted job would keep the whole of each prefill alive.
+                routes = routes[job.request.routed + sum(map(len, job.routes)) :].copy()
+            job.routes.append(routes)
 
     def _sample(self, logits: Tensor) -> None:
         alike: defaultdict[tuple[Sampling, bool], list[Job]] = defaultdict(list)

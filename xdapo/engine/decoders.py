@@ -5,32 +5,35 @@ forks when they part.
 """
 
 import copy
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from xdapo.engine.graphs import GraphedSteps
+from xdapo.engine.kv_cache import KVCache
+from xdapo.engine.pages import Indices
 from xdapo.errors import RunError
 from xdapo.kernels.cpu.generation import packed_forwards
 from xdapo.kernels.forwards import Forwards, using
 from xdapo.model.attention import PackedAttention, run_packed
 from xdapo.model.layout import lay_out
+from xdapo.model.paged_attention import PAGE_SIZE, BlockTable, DecodeAttention, paged_attention
 from xdapo.model.routing import RouteRecorder
-from xdapo.model.trunk import key_shape, run_plain, run_trunk
+from xdapo.model.trunk import run_plain, run_trunk
 from xdapo.rollout import Ids, Routes
 
 _PREFILL_TOKENS = 8192  # of one pass, unless a single sequence is longer
-# Not cuDNN, which builds a new graph for every key length.
-_DECODE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# The fraction of the pages that admission leaves free for the running rows to grow into. With less,
+# a preempted group would come back, and be prefilled again, only to be preempted soon after.
+_HEADROOM = 1 / 8
 
 
 class Decoder(ABC):
@@ -43,6 +46,18 @@ class Decoder(ABC):
     def capacity(self) -> int:
         """The most rows that it can hold."""
         return self._max_rows
+
+    def pages_needed(self, prompts: list[Ids], lengths: list[int]) -> int:
+        """Returns the most pages that requests take to start, given their lengths so far."""
+        return 0
+
+    def page_budget(self, requests: int) -> float:
+        """Returns the pages that new requests may take, if this many will then be running."""
+        return math.inf
+
+    def can_advance(self, parents: list[int]) -> bool:
+        """Returns whether it has the memory for `advance` with these parents."""
+        return True
 
     @abstractmethod
     def add(self, sequences: list[Ids]) -> Tensor:
@@ -72,7 +87,11 @@ class Decoder(ABC):
 
 
 class BatchedDecoder(Decoder):
-    """All rows in one forward pass, over one preallocated cache."""
+    """Runs all rows in one forward pass, over a paged KV cache.
+
+    `forwards` gives the faster forms of the model's layers, and is called again after each
+    `release`, since they may hold copies of the weights. By default they are the CPU's.
+    """
 
     def __init__(
         self,
@@ -81,168 +100,119 @@ class BatchedDecoder(Decoder):
         max_length: int,
         memory_fraction: float,
         records_routes: bool = False,
+        *,
+        attend: DecodeAttention = paged_attention,
+        forwards: Callable[[], Forwards] | None = None,
+        page_size: int = PAGE_SIZE,
     ) -> None:
         super().__init__(model, max_rows, records_routes)
         self.uses_graphs = False
+        self._attend = attend
+        self._make_forwards = forwards or partial(packed_forwards, model)
+        self._make_cache = partial(KVCache, model, max_rows, max_length, memory_fraction, page_size)
         self._graphs: GraphedSteps | None = None
         self._forwards: Forwards | None = None
-        self._max_length = max_length
-        self._memory_fraction = memory_fraction
-        self._cache: Tensor | None = None  # [layers, key and value, slots, heads, length, size]
-        self._slots: list[int] = []  # of each row; always a permutation of 0 to rows - 1
-        self._lengths: list[int] = []  # of each row
+        self._cache: KVCache | None = None
 
-    def capacity(self) -> int:
-        return self._allocated().shape[2]
-
-    def _cpu_layers(self) -> AbstractContextManager[None]:
-        if self._forwards is None:
-            self._forwards = packed_forwards(self._model)
-        return using(self._forwards)
-
-    def _allocated(self) -> Tensor:
+    @property
+    def cache(self) -> KVCache:
+        """The KV cache, which is allocated when it is first needed after a `release`."""
         if self._cache is None:
-            config = self._model.config.get_text_config()
-            heads, size = key_shape(config)
-            row = heads, self._max_length, size
-            layers, dtype, device = config.num_hidden_layers, self._model.dtype, self._model.device
-            row_bytes = layers * 2 * int(np.prod(row)) * dtype.itemsize
-            slots = min(
-                self._max_rows, int(self._memory_fraction * _free_bytes(device) // row_bytes)
-            )
-            if not slots:
-                raise RunError(
-                    f"one request's KV cache ({row_bytes / 1e9:.2g} GB) does not fit in "
-                    "engine.memory_fraction of the free memory"
-                )
-            # Zeros, since a masked position is still multiplied and must not hold NaN.
-            self._cache = torch.zeros((layers, 2, slots, *row), dtype=dtype, device=device)
+            self._cache = self._make_cache()
         return self._cache
 
-    def add(self, sequences: list[Ids]) -> Tensor:
-        passes: list[list[Ids]] = []
-        room = 0
-        for sequence in sequences:
-            if len(sequence) > room:
-                passes.append([])
-                room = _PREFILL_TOKENS
-            passes[-1].append(sequence)
-            room -= len(sequence)
-        with self._cpu_layers():
-            return torch.cat([self._prefill(part) for part in passes])
+    def pages_needed(self, prompts: list[Ids], lengths: list[int]) -> int:
+        table = self.cache.table
+        shared = [len(prompt) // table.page_size for prompt in prompts]
+        distinct = dict(zip((prompt.tobytes() for prompt in prompts), shared, strict=True))
+        # One more token each, since siblings that share a row are about to fork.
+        unshared = sum(table.pages_for(length + 1) for length in lengths)
+        return unshared - sum(shared) + sum(distinct.values())
 
-    def _prefill(self, sequences: list[Ids]) -> Tensor:
-        cache, device = self._allocated(), self._model.device
+    def page_budget(self, requests: int) -> float:
+        table = self.cache.table
+        if requests * table.row_pages <= table.total:  # they cannot run out; true of any single one
+            return math.inf
+        return table.free - _HEADROOM * table.total
+
+    def can_advance(self, parents: list[int]) -> bool:
+        return self.cache.table.can_advance(parents)
+
+    def _fast_layers(self) -> AbstractContextManager[None]:
+        if self._forwards is None:
+            self._forwards = self._make_forwards()
+        return using(self._forwards)
+
+    def add(self, sequences: list[Ids]) -> Tensor:
+        slots = self.cache.table.add(sequences)
+        starts, room = [], 0
+        for index, sequence in enumerate(sequences):
+            if len(sequence) > room:
+                starts.append(index)
+                room = _PREFILL_TOKENS
+            room -= len(sequence)
+        passes = map(slice, starts, [*starts[1:], None])
+        with self._fast_layers():
+            return torch.cat([self._prefill(sequences[part], slots[part]) for part in passes])
+
+    def _prefill(self, sequences: list[Ids], slots: list[Indices]) -> Tensor:
+        """Stores the keys and values of each sequence's last tokens, one in each of its slots."""
+        cache, device = self.cache, self._model.device
         layout = lay_out(sequences)
-        lengths = [len(sequence) for sequence in sequences]
-        new_slots = np.arange(len(sequences)) + len(self._slots)
-        slots = torch.as_tensor(np.repeat(new_slots, lengths), device=device)
-        sources = torch.as_tensor(np.concatenate(layout.paths), device=device)
-        positions = torch.as_tensor(layout.positions, device=device)[sources]
+        ends = [path[len(path) - len(own) :] for path, own in zip(layout.paths, slots, strict=True)]
+        sources = torch.as_tensor(np.concatenate(ends), device=device)
+        targets = torch.as_tensor(np.concatenate(slots), device=device)
         packed = PackedAttention(layout, device)
 
         def attention(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
         ) -> Tensor:
-            cache[layer, 0][slots, :, positions] = key[sources]
-            cache[layer, 1][slots, :, positions] = value[sources]
+            cache.write(layer, targets, key[sources], value[sources])
             return packed(layer, query, key, value, scale, window)
 
         hidden = run_packed(self._model, layout, attention)
         self._note_routes(layout.paths)
-        self._slots += new_slots.tolist()
-        self._lengths += lengths
         return self._logits(hidden[[int(path[-1]) for path in layout.paths]])
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
-        self._rearrange(parents)
-        device, by_slot = self._model.device, np.argsort(self._slots)
-        ids = torch.as_tensor(np.array(tokens)[by_slot], device=device)
-        positions = torch.as_tensor(np.array(self._lengths)[by_slot], device=device)
-        self._lengths = [length + 1 for length in self._lengths]
+        table, device = self.cache.table, self._model.device
+        self.cache.copy_pages(*table.advance(parents))
+        ids = torch.tensor(tokens, device=device)
+        lengths = torch.tensor(table.lengths, device=device)
+        pages = torch.tensor(table.rows, device=device)
         if self.uses_graphs and not self._graphs:
-            self._graphs = GraphedSteps(self._step, self.capacity(), self._max_length, device)
-        with self._cpu_layers(), sdpa_kernel(_DECODE_KERNELS):
-            hidden = (self._graphs or self._step)(ids, positions, max(self._lengths))
-            logits = self._logits(hidden[self._slots])
-        self._note_routes([slot] for slot in self._slots)
+            self._graphs = GraphedSteps(self._step, self._max_rows, table.row_pages, device)
+        with self._fast_layers():
+            logits = self._logits((self._graphs or self._step)(ids, lengths, pages))
+        self._note_routes([row] for row in range(len(tokens)))
         return logits
 
-    def _step(self, ids: Tensor, positions: Tensor, length: int) -> Tensor:
-        attention = _CachedAttention(self._allocated()[:, :, : len(ids), :, :length], positions)
-        return run_trunk(self._model, ids, positions, attention)
+    def _step(self, ids: Tensor, lengths: Tensor, pages: Tensor) -> Tensor:
+        cache, positions = self.cache, lengths - 1
+        table = BlockTable(pages, lengths, cache.table.page_size)
+        slots = table.slots(positions[:, None])[:, 0]
 
-    def _rearrange(self, parents: list[int]) -> None:
-        """Keeps the rows in the first slots, so that attention reads views and copies nothing."""
-        cache, count = self._allocated(), len(parents)
-        sources = [self._slots[parent] for parent in parents]
-        heirs = {slot: row for row, slot in enumerate(sources) if slot < count}
-        free = (slot for slot in range(count) if slot not in heirs)
-        self._lengths = [self._lengths[parent] for parent in parents]
-        self._slots = []
-        for row, (source, length) in enumerate(zip(sources, self._lengths, strict=True)):
-            slot = source if heirs.get(source) == row else next(free)
-            if slot != source:
-                cache[:, :, slot, :, :length] = cache[:, :, source, :, :length]
-            self._slots.append(slot)
+        def attention(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        ) -> Tensor:
+            cache.write(layer, slots, key, value)
+            return self._attend(query, *cache.layers[layer], table, scale, window)
+
+        return run_trunk(self._model, ids, positions, attention)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._model.get_output_embeddings()(hidden)
         return logits
 
     def drop_rows(self) -> None:
-        self._slots, self._lengths = [], []
+        if self._cache:
+            self._cache.table.clear()
 
     def release(self) -> None:
         super().release()
         if self._graphs and self._graphs.has_failed:
             self.uses_graphs = False
         self._cache = self._graphs = self._forwards = None
-
-
-class _CachedAttention:
-    """One new token for each slot, against all of that slot's keys."""
-
-    def __init__(self, cache: Tensor, positions: Tensor) -> None:
-        self._cache = cache
-        self._positions = positions
-        self._slots = torch.arange(len(positions), device=positions.device)
-        self._masks: dict[int | None, Tensor] = {}
-
-    def __call__(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-    ) -> Tensor:
-        keys, values = self._cache[layer]
-        keys[self._slots, :, self._positions] = key
-        values[self._slots, :, self._positions] = value
-        # The query heads of a key head pose as its query positions, so no key is repeated.
-        grouped = query.unflatten(1, (key.shape[1], -1))
-        output = scaled_dot_product_attention(
-            grouped, keys, values, self._mask(window), scale=scale
-        )
-        return output.flatten(1, 2)
-
-    def _mask(self, window: int | None) -> Tensor:
-        if window not in self._masks:
-            length = self._cache.shape[4]
-            back = self._positions[:, None] - torch.arange(length, device=self._positions.device)
-            blocked = (back < 0) | (back >= (window or length))
-            mask = self._cache.new_zeros(blocked.shape).masked_fill_(blocked, -torch.inf)
-            self._masks[window] = mask[:, None, None]
-        return self._masks[window]
-
-
-def _free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
 
 
 class PlainDecoder(Decoder):

@@ -8,35 +8,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xdapo.engine.pages import NULL_PAGE
 from xdapo.errors import describe
 
-Step = Callable[[Tensor, Tensor, int], Tensor]  # ids, positions and keys in view, to hidden states
-
-_LEAST_LENGTH = 256
+Step = Callable[[Tensor, Tensor, Tensor], Tensor]  # the rows' ids, lengths and pages, to states
 
 log = logging.getLogger(__name__)
 
 
 class GraphedSteps:
-    """Sizes are rounded up, so that a few graphs serve all steps. They die with their cache."""
+    """Keeps a graph for each count of rows, rounded up so that a few serve all steps.
 
-    def __init__(self, step: Step, slots: int, length: int, device: torch.device) -> None:
+    The step must read its lengths on the device alone. The graphs die with their cache.
+    """
+
+    def __init__(self, step: Step, max_rows: int, row_pages: int, device: torch.device) -> None:
         self.has_failed = False
         self._step = step
-        self._most = slots, length
-        self._inputs = torch.zeros((2, slots), dtype=torch.long, device=device)
-        self._replays: dict[tuple[int, int], Callable[[], Tensor]] = {}
+        self._ids, self._lengths = torch.zeros((2, max_rows), dtype=torch.long, device=device)
+        self._pages = torch.zeros((max_rows, row_pages), dtype=torch.int32, device=device)
+        self._replays: dict[int, Callable[[], Tensor]] = {}
         self._pool: list[Any] = []  # of memory, which the graphs share
 
-    def __call__(self, ids: Tensor, positions: Tensor, length: int) -> Tensor:
+    def __call__(self, ids: Tensor, lengths: Tensor, pages: Tensor) -> Tensor:
         if self.has_failed:
-            return self._step(ids, positions, length)
-        rows = min(_rounded_up(len(ids)), self._most[0])
-        length = min(_rounded_up(max(length, _LEAST_LENGTH)), self._most[1])
-        self._inputs.zero_()  # a spare row writes to the start of a slot that is not in use
-        self._inputs[:, : len(ids)] = torch.stack([ids, positions])
-        if (rows, length) not in self._replays:
-            run = partial(self._step, self._inputs[0, :rows], self._inputs[1, :rows], length)
+            return self._step(ids, lengths, pages)
+        count, width = pages.shape
+        rows = min(_rounded_up(count), len(self._ids))
+        self._ids[:count], self._lengths[:count], self._pages[:count, :width] = ids, lengths, pages
+        if count < rows:  # the spare rows all write one and the same token to the null page
+            self._ids[count:rows] = 0
+            self._lengths[count:rows] = 1
+            self._pages[count:rows, 0] = NULL_PAGE
+        if rows not in self._replays:
+            run = partial(self._step, self._ids[:rows], self._lengths[:rows], self._pages[:rows])
             expected = run()  # also the warm-up. Writing the same keys again does no harm
             try:
                 replay = capture(run, self._pool)
@@ -45,9 +50,9 @@ class GraphedSteps:
             except RuntimeError as error:
                 log.warning("the engine goes on without CUDA graphs: %s", describe(error))
                 self.has_failed = True
-                return run()[: len(ids)]
-            self._replays[rows, length] = replay
-        return self._replays[rows, length]()[: len(ids)]
+                return run()[:count]
+            self._replays[rows] = replay
+        return self._replays[rows]()[:count]
 
 
 def capture(run: Callable[[], Tensor], pool: list[Any]) -> Callable[[], Tensor]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xdapo.engine.protocol import Request
-from xdapo.rollout import Finish, Generation, Routes
+from xdapo.rollout import Finish, Generation, Ids, Routes
 
 Decode = Callable[[list[int]], str]
 
@@ -19,10 +19,21 @@ class Job:
     routes: list[Routes] = field(default_factory=list)  # in parts, from `request.routed` on
     finish: Finish | None = None
     row: int = -1  # in the embedded engine's decoder
+    is_preempted: bool = False  # it gave up its row, and waits to be prefilled again
+    recomputed: int = 0  # how many of `ids` its last prefill read
 
     @property
     def position(self) -> int:
         return len(self.request.response) + len(self.ids)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + self.position
+
+    def sequence(self) -> Ids:
+        """Returns the prompt and all of the response so far."""
+        parts = self.request.prompt, self.request.response, np.array(self.ids, np.int32)
+        return np.concatenate(parts)
 
     def append(self, token: int, logprob: float, decode: Decode) -> None:
         sampling = self.request.sampling
@@ -38,8 +49,7 @@ class Job:
         ids, logprobs = np.array(self.ids, np.int32), np.array(self.logprobs, np.float32)
         routes = None
         if self.request.routed is not None and self.ids:
-            read = len(self.request.prompt) + self.position - 1
-            routes = np.concatenate(self.routes)[: read - self.request.routed]
+            routes = np.concatenate(self.routes)[: self.length - 1 - self.request.routed]
         return Generation(ids, logprobs, version, self.finish, error, routes)
 
     def _ends_stop_string(self, decode: Decode) -> bool:

@@ -25,13 +25,13 @@ class Meter:
         if self._passed * _JOBS_A_STEP < len(jobs):
             return
         self._passed = 0
-        running = [job for job in jobs if job.ids]
+        running = [job for job in jobs if job.ids and not job.is_preempted]
         if not running or any(job.request.group < 0 for job in running):  # an evaluation's
             return
-        new = [job.request for job in running if len(job.ids) == 1]
-        prompts = {request.group: len(request.prompt) for request in new}
-        prefilled = sum(prompts.values()) + sum(len(request.response) for request in new)
-        cached = sum(len(job.request.prompt) + job.position for job in running)
+        new = [job for job in running if len(job.ids) == job.recomputed + 1]
+        prompts = {job.request.group: len(job.request.prompt) for job in new}
+        prefilled = sum(prompts.values()) + sum(job.position - 1 for job in new)
+        cached = sum(job.length for job in running)
         row = np.array([1, len(running), cached, prefilled, seconds])
         self.moments += np.outer(row, row)
         self.most_running = max(self.most_running, len(running))
