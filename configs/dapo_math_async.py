@@ -19,7 +19,11 @@ full = c.Experiment(
     seed=123,
     data=c.Data(max_prompt_tokens=2048),
     resources=c.Resources(nodes=env("WORLD_SIZE") or 1, workers_per_node="all"),
-    engine=(c.VLLM if find_spec("vllm") else c.Embedded)(max_requests=2048, memory_fraction=0.8),
+    engine=(
+        c.VLLM(max_requests=2048, memory_fraction="auto", tensor_parallel="auto")
+        if find_spec("vllm")
+        else c.Embedded(max_requests=2048, memory_fraction="auto")
+    ),
     sampler=c.Sampler(prompts=512, samples=16, max_tokens=8192, temperature=1.0),
     schedule=c.Colocated(oversample=0.2, partial_rollouts=True, max_staleness=1, tail_batch=256),
     filter=c.DynamicSampling(max_batches=30),

@@ -12,7 +12,8 @@ from xdapo import config as c
 
 base = runpy.run_path(str(Path(__file__).with_name("dapo_math_async.py")))
 
-# About a third of the devices train. Nearly four batches are in flight, so no engine runs dry.
+# About a third of the devices train, or more if the model needs them.
+# Nearly four batches are in flight, so no engine runs dry.
 full = base["full"].replace(
     name="dapo_math_disaggregated", schedule=c.Disaggregated(oversample=2.7, max_staleness=3)
 )

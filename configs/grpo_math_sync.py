@@ -16,7 +16,11 @@ full = c.Experiment(
     steps=500,
     seed=123,
     resources=c.Resources(nodes=os.environ.get("WORLD_SIZE") or 1, workers_per_node="all"),
-    engine=(c.VLLM if find_spec("vllm") else c.Embedded)(max_requests=2048, memory_fraction=0.8),
+    engine=(
+        c.VLLM(max_requests=2048, memory_fraction="auto", tensor_parallel="auto")
+        if find_spec("vllm")
+        else c.Embedded(max_requests=2048, memory_fraction="auto")
+    ),
     sampler=c.Sampler(prompts=512, samples=16, max_tokens=8192),
     schedule=c.Synchronous(),
     filter=None,

@@ -16,7 +16,6 @@ from xdapo.config.loading import load_config
 from xdapo.data.overlap import near_copies
 from xdapo.engine.decoders import BatchedDecoder
 from xdapo.errors import InputError
-from xdapo.memory.estimate import estimate_memory
 from xdapo.model.source import ModelSource
 from xdapo.plan import make_plan
 
@@ -171,7 +170,7 @@ def test_the_digest_follows_what_is_learnt_and_not_paths_or_formats():
 
 def test_the_memory_estimate_agrees_with_a_real_model_and_cache():
     made, model = plan(), make_model(tie_word_embeddings=False)
-    estimate = estimate_memory(made)
+    estimate = made.estimate_memory()
     assert estimate.parameters == sum(parameter.numel() for parameter in model.parameters())
     assert estimate.training["weights_and_optimizer"] == 16 * estimate.parameters
     cache = BatchedDecoder(model, 256, made.max_length, 0.5, page_size=1).cache.tensor
@@ -185,14 +184,15 @@ def test_the_memory_estimate_follows_the_placement(monkeypatch):
 
     def estimate(*overrides):
         cluster = ("resources.device=cuda", "resources.workers_per_node=4")
-        return estimate_memory(plan(*cluster, *overrides))
+        return plan(*cluster, *overrides).estimate_memory()
 
-    plain = estimate()
+    assert estimate().generating["trainer_at_rest"] == estimate().parameters  # no moments
+    plain = estimate("trainer.offload_optimizer=false")
     count = plain.parameters
     assert plain.available is None
     assert (plain.training["weights_and_optimizer"], plain.generating["trainer_at_rest"]) == (
         16 * count / 4,
-        4 * count / 4,
+        12 * count / 4,
     )
     assert plain.training["engine_weights"] == 2 * count
     other = estimate("engine=vllm", "engine.tensor_parallel=2", "trainer.sequence_parallel=2")
@@ -203,7 +203,7 @@ def test_the_memory_estimate_follows_the_placement(monkeypatch):
     assert apart.training["weights_and_optimizer"] == 0
     assert "trainer_at_rest" not in apart.generating
     assert "packed_weights" not in plain.generating
-    assert estimate_memory(plan()).generating["packed_weights"] == 4 * count
+    assert plan().estimate_memory().generating["packed_weights"] == 4 * count
 
 
 def test_a_model_that_cannot_fit_is_warned_of(check):

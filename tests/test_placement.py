@@ -58,7 +58,10 @@ def test_the_one_gpu_config_needs_ray_only_for_vllm():
     ("overrides", "cause"),
     [
         ("engine=vllm engine.tensor_parallel=16", "must divide resources.workers_per_node (8)"),
-        ("engine=vllm engine.expert_parallel=2", "equal to tensor_parallel"),
+        (
+            "engine=vllm engine.tensor_parallel=4 engine.expert_parallel=2",
+            "equal to tensor_parallel",
+        ),
         ("engine=vllm engine.args.dtype=half", "args cannot set dtype"),
         ("engine=vllm sampler.temperature=0.6 sampler.top_p=0.9", "loss.tis_cap=none"),
         ("trainer.sequence_parallel=3", "must divide the 8 devices that train"),

@@ -51,7 +51,7 @@ TABLE = {
     ),
     "steps": (500, None, ..., None),
     "epochs": (None, 20, None, 1),
-    "engine.memory_fraction": (0.8, 0.6, ..., ...),
+    "engine.memory_fraction": ("auto", 0.6, "auto", ...),
     "resources.nodes": (1, 2, ..., 1),
 }
 

@@ -8,7 +8,8 @@ from typing import Any
 from xdapo.data.corpus import Corpus
 from xdapo.data.overlap import near_copies
 from xdapo.data.problems import Reading
-from xdapo.memory.estimate import MemoryEstimate, estimate_memory
+from xdapo.memory.auto import chosen_settings
+from xdapo.memory.estimate import MemoryEstimate, in_gb
 from xdapo.paper import differences
 from xdapo.plan import Plan
 
@@ -37,7 +38,8 @@ def make_report(plan: Plan) -> Report:
         **plan.summary(),
         "data_digest": plan.data_digest,
         "sources": list(_sources(plan.corpus)),
-        "memory_estimate": _memory(estimate_memory(plan)),
+        "memory_estimate": _memory(plan.estimate_memory()),
+        "chosen_settings": chosen_settings(plan.requested, plan.experiment),
         "differences_from_paper": differences(plan.experiment),
     }
 
@@ -79,26 +81,17 @@ def _source(reading: Reading, use: str, near: set[str], formatless: set[str]) ->
 
 
 def _memory(estimate: MemoryEstimate) -> Report:
-    training, generating = sum(estimate.training.values()), sum(estimate.generating.values())
-    if estimate.available and max(training, generating) > estimate.available:
-        log.warning(
-            "by estimate the run needs %.1f GB on a device, and has %.1f GB",
-            _gb(max(training, generating)),
-            _gb(estimate.available),
-        )
     return {
         "parameters": estimate.parameters,
-        "training_gb": _gb(training),
-        "training_parts_gb": {name: _gb(size) for name, size in estimate.training.items()},
-        "generating_gb": _gb(generating),
-        "generating_parts_gb": {name: _gb(size) for name, size in estimate.generating.items()},
-        "full_cache_gb": _gb(estimate.full_cache),
-        "available_gb": estimate.available and _gb(estimate.available),
+        "training_gb": in_gb(estimate.training_total),
+        "training_parts_gb": {name: in_gb(size) for name, size in estimate.training.items()},
+        "generating_gb": in_gb(estimate.generating_total),
+        "generating_parts_gb": {name: in_gb(size) for name, size in estimate.generating.items()},
+        "full_cache_gb": in_gb(estimate.full_cache),
+        "host_gb": in_gb(estimate.host),
+        "available_gb": estimate.available and in_gb(estimate.available),
+        "fits": estimate.fits,
     }
-
-
-def _gb(size: float) -> float:
-    return float(f"{size / 1e9:.3g}")
 
 
 def as_text(report: Report) -> str:
@@ -119,8 +112,12 @@ def as_text(report: Report) -> str:
     lines.append(
         f"  a cache for engine.max_requests: {memory['full_cache_gb']:g} GB, if there is room"
     )
-    if memory["available_gb"]:
-        lines.append(f"  on this machine: {memory['available_gb']:g} GB")
+    lines.append(f"  host memory of the largest process: {memory['host_gb']:g} GB")
+    if memory["fits"] is not None:
+        answer = "it fits" if memory["fits"] else "it does not fit"
+        lines.append(f"  available: {memory['available_gb']:g} GB, and {answer}")
+    for field, value in report["chosen_settings"].items():
+        lines.append(f"  chosen: {field}={str(value).lower()}")
     changes = report["differences_from_paper"]
     lines += ["", f"differences from the DAPO paper, data aside: {len(changes) or 'none'}"]
     lines += [f"  {key}: {own['here']} (paper: {own['paper']})" for key, own in changes.items()]

@@ -12,7 +12,7 @@ from xdapo.config.loading import LoadedConfig
 from xdapo.errors import RunError, SignalError, StallError, TrainerLostError, describe
 from xdapo.plan import Plan, make_plan
 from xdapo.report.folder import RunFolder
-from xdapo.resume.start import Start, find_start
+from xdapo.resume.start import Start, find_start, saved_steps
 from xdapo.run import Run
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ def train(config: LoadedConfig, accept_changes: bool = False, replay: bool = Tru
     folder = RunFolder(config)
     folder.stored_config()  # a folder that cannot be used is refused before the slow checks
     plan = make_plan(config.experiment)
+    if plan.device.type == "cuda":  # a run that has made a step has shown that it fits
+        plan.check_memory(may_refuse=not saved_steps(folder.path))
     folder.open()
     with closing(folder):
         log.info("run folder: %s", folder.path)

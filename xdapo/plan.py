@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -10,15 +11,20 @@ from xdapo.adaptive.sampler import AdaptiveSampler, is_adaptive
 from xdapo.agent.loop import AgentLoop, SingleTurn
 from xdapo.agent.repliers import FunctionReplier, build_replier
 from xdapo.agent.turns import MultiTurn, Replier
-from xdapo.cluster.hardware import choose_hardware
-from xdapo.cluster.placement import Placement
-from xdapo.config import EvalSet, Experiment
+from xdapo.cluster.hardware import Hardware, assume_hardware, choose_hardware
+from xdapo.cluster.placement import Placement, place
+from xdapo.config import VLLM, EvalSet, Experiment
 from xdapo.data.corpus import Corpus, make_corpus, read_sources
 from xdapo.data.prompts import Prompter
 from xdapo.data.sampler import ProblemSampler
 from xdapo.engine.protocol import Sampling
 from xdapo.errors import InputError
 from xdapo.judge.judgers import Judger, build_judger
+from xdapo.memory.auto import ASSUMED_GPU_GB, chosen_settings, resolve_settings
+from xdapo.memory.estimate import MemoryEstimate, MemoryInputs, estimate_memory
+from xdapo.memory.gpu import Gpu
+from xdapo.memory.limits import check_memory
+from xdapo.memory.shape import ModelShape
 from xdapo.model.fit import check_model_fits
 from xdapo.model.source import ModelSource, find_model
 from xdapo.report.sinks import check_trackers
@@ -29,10 +35,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plan:
-    experiment: Experiment
+    experiment: Experiment  # on GPUs, with a value for each setting that was left to memory
+    requested: Experiment  # as the user gave it, which is what a resume compares
     model: ModelSource
-    device: torch.device
-    dtype: torch.dtype
+    hardware: Hardware
     placement: Placement
     sampling: Sampling
     eval_sampling: dict[str, Sampling]  # by set
@@ -40,6 +46,15 @@ class Plan:
     corpus: Corpus
     prompter: Prompter
     replier: Replier | None  # None: responses have one turn
+    trains: bool  # False for an evaluation
+
+    @property
+    def device(self) -> torch.device:
+        return self.hardware.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.hardware.dtype
 
     @property
     def train(self) -> list[Problem]:
@@ -60,6 +75,25 @@ class Plan:
         if self.experiment.augmentation:
             longest = self.experiment.data.max_prompt_tokens
         return longest + max(s.max_tokens for s in (self.sampling, *self.eval_sampling.values()))
+
+    @cached_property
+    def memory_inputs(self) -> MemoryInputs:
+        return MemoryInputs(
+            shape=ModelShape.from_model(self.model.skeleton()),
+            dtype=self.dtype,
+            max_length=self.max_length,
+            on_gpu=self.device.type == "cuda",
+            gpu=self.hardware.gpu,
+            gpus=self.hardware.gpus,
+            trains=self.trains,
+        )
+
+    def estimate_memory(self) -> MemoryEstimate:
+        return estimate_memory(self.experiment, self.memory_inputs)
+
+    def check_memory(self, may_refuse: bool) -> None:
+        """Warns if the run is estimated not to fit, or refuses a GPU run that is far from it."""
+        check_memory(self.estimate_memory(), self.requested, self.memory_inputs, may_refuse)
 
     def sampler(self) -> ProblemSampler:
         experiment = self.experiment
@@ -101,15 +135,16 @@ class Plan:
         return self.model.decode(ids[:-1] if ends_in_stop else ids)
 
 
-def make_plan(experiment: Experiment, trains: bool = True) -> Plan:
+def make_plan(experiment: Experiment, trains: bool = True, gpu: Gpu | None = None) -> Plan:
+    """With `gpu` the plan is for GPUs of that size elsewhere, and cannot be run."""
     data = experiment.data
     if trains:
         check_trackers(experiment.trackers)
-    device, dtype, placement = choose_hardware(experiment)
+    hardware = assume_hardware(experiment, gpu) if gpu else choose_hardware(experiment)
     readings = read_sources(experiment, trains)
 
-    model = find_model(experiment.model)
-    check_model_fits(experiment, model, device)
+    model = find_model(experiment.model, needs_weights=not gpu)
+    check_model_fits(experiment, model, hardware.device)
     if trains and model.adapter and (lora := experiment.model.lora) and lora.export == "adapter":
         raise InputError(
             f"{model.adapter} is an adapter itself, so model.lora.export must be merged"
@@ -124,17 +159,18 @@ def make_plan(experiment: Experiment, trains: bool = True) -> Plan:
     corpus = make_corpus(experiment, readings, prompter, judger.accepts)
 
     plan = Plan(
-        experiment,
-        model,
-        device,
-        dtype,
-        placement,
-        sampling,
-        by_set,
-        judger,
-        corpus,
-        prompter,
-        replier,
+        experiment=experiment,
+        requested=experiment,
+        model=model,
+        hardware=hardware,
+        placement=place(experiment, hardware.gpus),
+        sampling=sampling,
+        eval_sampling=by_set,
+        judger=judger,
+        corpus=corpus,
+        prompter=prompter,
+        replier=replier,
+        trains=trains,
     )
     if replier:
         prompter.between_turns("", 0)  # the chat template may allow no second turn
@@ -150,9 +186,11 @@ def make_plan(experiment: Experiment, trains: bool = True) -> Plan:
     highest = max(int(problem.prompt.max()) for problem in plan.train + plan.held_out)
     if highest >= model.vocabulary:
         raise InputError(f"the tokenizer gives id {highest}, which {model.path} does not have")
-    log.info("model: %s, on %s in %s", model.path, device, str(dtype).removeprefix("torch."))
-    if placement.on_ray:
-        log.info("on Ray, %s", placement)
+    log.info("model: %s, on %s in %s", model.path, plan.device, plan.summary()["dtype"])
+    if plan.device.type == "cuda":
+        plan = _fitted_to_memory(plan)
+    if plan.placement.on_ray:
+        log.info("on Ray, %s", plan.placement)
     if not experiment.logprobs_are_comparable:
         log.warning("vLLM's log-probs include the sampler's cuts, so the mismatch is unmeasured")
     log.info(
@@ -160,6 +198,19 @@ def make_plan(experiment: Experiment, trains: bool = True) -> Plan:
     )
     log.info("problems: %d to train on, %d held out", len(plan.train), len(plan.held_out))
     return plan
+
+
+def _fitted_to_memory(plan: Plan) -> Plan:
+    resolved = resolve_settings(plan.requested, plan.memory_inputs)
+    chosen = chosen_settings(plan.requested, resolved)
+    if not plan.hardware.gpu:
+        log.info("this machine has no GPU to go by, so the run's memory is not checked")
+        if isinstance(resolved.engine, VLLM) and any(key.startswith("engine.") for key in chosen):
+            log.info("vLLM is sized for GPUs of %d GB", ASSUMED_GPU_GB)
+    if chosen:
+        shown = " ".join(f"{field}={value}".lower() for field, value in chosen.items())
+        log.info("chosen for memory: %s", shown)
+    return replace(plan, experiment=resolved, placement=place(resolved, plan.hardware.gpus))
 
 
 def _sampling(experiment: Experiment, model: ModelSource) -> Sampling:

@@ -13,6 +13,8 @@ from xdapo.run import open_devices
 
 def score_model(experiment: Experiment, logs: Path) -> Evaluation:
     plan = make_plan(experiment, trains=False)
+    if plan.device.type == "cuda":
+        plan.check_memory(may_refuse=True)
     with connect(plan.device.type == "cuda") if plan.placement.on_ray else nullcontext():
         return asyncio.run(_score(plan, logs))
 

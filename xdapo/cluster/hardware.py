@@ -2,18 +2,30 @@
 
 import logging
 import os
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
 
-from xdapo.cluster.placement import Placement, place
+from xdapo.cluster.placement import GPUS_A_NODE, Placement, place
 from xdapo.config import VLLM, Experiment
 from xdapo.cuda_driver import require_working_driver
 from xdapo.errors import InputError
+from xdapo.memory.gpu import Gpu
 
 OWN_HEAD = "XDAPO_HEAD"  # set by launch/multinode.sh: where other nodes find the launcher
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a run computes on, and in which type."""
+
+    device: torch.device
+    dtype: torch.dtype
+    gpus: int  # on this machine, or 0 if the run uses none of them
+    gpu: Gpu | None  # their size
 
 
 def usable_cores() -> int:
@@ -21,8 +33,8 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
 
 
-def choose_hardware(experiment: Experiment) -> tuple[torch.device, torch.dtype, Placement]:
-    """Where the run computes, and in what."""
+def choose_hardware(experiment: Experiment) -> Hardware:
+    """Returns this machine's devices, unless they cannot run the config."""
     resources = experiment.resources
     if resources.device != "cpu":
         require_working_driver()
@@ -44,10 +56,25 @@ def choose_hardware(experiment: Experiment) -> tuple[torch.device, torch.dtype, 
         raise InputError("trainer.offload needs a GPU: on a CPU all is in host memory already")
     # A launcher with no GPU of its own takes the cluster's to have bf16.
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if gpus else on_gpu
+    gpu = Gpu(torch.cuda.get_device_properties(0).total_memory) if gpus else None
+    device = torch.device("cuda" if on_gpu else "cpu")
+    return Hardware(device, _dtype(experiment, has_bf16), gpus, gpu)
+
+
+def assume_hardware(experiment: Experiment, gpu: Gpu) -> Hardware:
+    """Returns nodes with GPUs of that size, whatever this machine has or has installed."""
+    place(experiment, GPUS_A_NODE)  # a bad split is told before the data is read
+    if experiment.resources.device == "cpu":
+        log.warning("resources.device=cpu is set aside, since the check is for GPUs")
+    if not isinstance(experiment.engine, VLLM) and not find_spec("vllm"):
+        log.info("this checks the embedded engine; if the GPUs have vLLM, add engine=vllm")
+    return Hardware(torch.device("cuda"), _dtype(experiment, has_bf16=True), GPUS_A_NODE, gpu)
+
+
+def _dtype(experiment: Experiment, has_bf16: bool) -> torch.dtype:
     dtype = experiment.model.dtype
     in_bf16 = dtype == "bfloat16" or (dtype == "auto" and has_bf16)
-    device = torch.device("cuda" if on_gpu else "cpu")
-    return device, torch.bfloat16 if in_bf16 else torch.float32, placement
+    return torch.bfloat16 if in_bf16 else torch.float32
 
 
 def _check_this_machine(placement: Placement, devices: int, on_gpu: bool) -> None:

@@ -1,9 +1,12 @@
 """Which devices train and which generate. Devices are numbered node by node."""
 
+import math
 from dataclasses import dataclass
 
 from xdapo.config import VLLM, Disaggregated, Experiment
 from xdapo.errors import InputError
+
+GPUS_A_NODE = 8  # what workers_per_node=all means for a cluster that is only described
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,14 @@ def place(experiment: Experiment, gpus: int) -> Placement:
     per_node = (gpus or 1) if resources.workers_per_node == "all" else resources.workers_per_node
     devices = resources.nodes * per_node
     team = experiment.trainer.sequence_parallel
-    size = engine.resolved_tensor_parallel if isinstance(engine, VLLM) else 1
+    size = _engine_devices(experiment)
     if per_node % size:
         raise InputError(
             f"engine.tensor_parallel ({size}) must divide resources.workers_per_node ({per_node})"
         )
     trainers, first_engine = devices, 0
     if isinstance(schedule, Disaggregated):
-        trainers = first_engine = schedule.trainers or _a_third(devices, team, size)
+        trainers = first_engine = schedule.trainers or _a_third(experiment, devices)
         if not 0 < trainers < devices:
             raise InputError(
                 f"the disaggregated schedule needs {trainers or team} devices to train and at "
@@ -62,7 +65,18 @@ def place(experiment: Experiment, gpus: int) -> Placement:
     return Placement(resources.nodes, per_node, trainers, engines, on_ray)
 
 
-def _a_third(devices: int, team: int, engine_size: int) -> int:
-    """The nearest count that leaves whole teams and whole engines, or 0 if there is none."""
-    counts = [n for n in range(1, devices) if n % team == 0 and n % engine_size == 0]
+def trainer_counts(experiment: Experiment, devices: int) -> list[int]:
+    """Returns the disaggregated splits that leave whole engines and sequence-parallel groups."""
+    unit = math.lcm(experiment.trainer.sequence_parallel, _engine_devices(experiment))
+    return list(range(unit, devices, unit))
+
+
+def _a_third(experiment: Experiment, devices: int) -> int:
+    """Returns the nearest possible count of trainers, or 0 if there is none."""
+    counts = trainer_counts(experiment, devices)
     return min(counts, key=lambda count: abs(count - devices / 3), default=0)
+
+
+def _engine_devices(experiment: Experiment) -> int:
+    engine = experiment.engine
+    return engine.resolved_tensor_parallel if isinstance(engine, VLLM) else 1

@@ -1,30 +1,51 @@
 """check a config, its data and this machine"""
 
 import json
+import math
 from argparse import ArgumentParser, Namespace
 
 from xdapo.commands.common import add_config_arguments, load
 from xdapo.config import Experiment
 from xdapo.data.locate import is_on_hub, locate
+from xdapo.errors import InputError
+from xdapo.memory.gpu import Gpu
+from xdapo.report.folder import RunFolder
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--download", action="store_true", help="fetch the model and the data for offline use"
     )
+    parser.add_argument(
+        "--gpu-gb", metavar="SIZE", help="check for GPUs of this labelled size, not this machine"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_config_arguments(parser)
 
 
 def run(arguments: Namespace) -> None:
-    experiment = load(arguments).experiment
+    gpu = None if arguments.gpu_gb is None else _gpu(arguments.gpu_gb)
+    config = load(arguments, ("full", "--gpu-gb is given") if gpu else None)
     from xdapo.checkup import as_text, make_report
     from xdapo.plan import make_plan
+    from xdapo.resume.start import saved_steps
 
     if arguments.download:  # first: a machine with a network often lacks the run's devices
-        _download(experiment)
-    report = make_report(make_plan(experiment))
-    print(json.dumps(report) if arguments.json else as_text(report))
+        _download(config.experiment)
+    plan = make_plan(config.experiment, gpu=gpu)
+    report = make_report(plan)
+    print(json.dumps(report) if arguments.json else as_text(report), flush=True)
+    plan.check_memory(may_refuse=bool(gpu) and not saved_steps(RunFolder(config).path))
+
+
+def _gpu(text: str) -> Gpu:
+    try:
+        gpu = Gpu.labelled(float(text))
+    except ValueError:
+        gpu = Gpu(math.nan)
+    if not 0 < gpu.total < math.inf:
+        raise InputError(f"--gpu-gb needs a GPU's size as a positive number, like 80, not {text!r}")
+    return gpu
 
 
 def _download(experiment: Experiment) -> None:

@@ -26,12 +26,19 @@ def add_config_arguments(parser: ArgumentParser) -> None:
 
 def load(arguments: Namespace, usual_size: tuple[str, str] | None = None) -> LoadedConfig:
     """`usual_size` is the one to take where SIZE is not set, and why."""
-    config = load_config(arguments.config, arguments.overrides)
-    if config.size and not os.environ.get("SIZE"):
-        size, why = usual_size or (RunFolder(config).size_so_far(), "the run began with it")
-        if size and not config.size.startswith(size):  # as on a machine that now has no GPU
-            config = load_config(arguments.config, arguments.overrides, size)
-            config = replace(config, size=f"{size} size, because {why}")
+
+    def in_size(size: str, why: str) -> LoadedConfig:
+        config = load_config(arguments.config, arguments.overrides, size)
+        return replace(config, size=f"{size} size, because {why}") if config.size else config
+
+    is_open = not os.environ.get("SIZE")
+    if usual_size and is_open:  # at once: the overrides may be invalid for the other size
+        config = in_size(*usual_size)
+    else:
+        config = load_config(arguments.config, arguments.overrides)
+        size = RunFolder(config).size_so_far() if config.size and is_open else None
+        if size and not str(config.size).startswith(size):  # as on a machine that now has no GPU
+            config = in_size(size, "the run began with it")
     log.info("%s%s", config.experiment.name, f": {config.size}" if config.size else "")
     for override in config.overrides:
         log.info("override: %s", override)

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from xdapo.cluster.placement import place
+from xdapo.cluster.placement import GPUS_A_NODE, place
 from xdapo.commands.common import add_config_arguments, load
 from xdapo.config.messages import explain
 from xdapo.errors import InputError, describe
@@ -19,7 +19,6 @@ from xdapo.simulate.costs import Costs, measured_costs
 from xdapo.simulate.run import Simulation
 from xdapo.simulate.workload import Workload, like_samples, long_tailed
 
-_GPUS_A_NODE = 8  # what workers_per_node=all means here
 _WARM_UP = 4  # steps
 _LINES = {
     "step_s": "a step takes {:.4g} s",
@@ -61,7 +60,7 @@ def run(arguments: Namespace) -> None:
         raise InputError(f"--cost: {explain(error)}") from None
     if not costs.decode_s + costs.sequence_s + costs.cached_token_s:
         raise InputError("--cost: decoding must take some time")
-    placement = place(experiment, _GPUS_A_NODE)
+    placement = place(experiment, GPUS_A_NODE)
     figures = Simulation(experiment, placement, costs, workload).run(arguments.steps, _WARM_UP)
     if arguments.json:
         print(json.dumps({"simulated": True, **figures, "costs": dict(costs)}))

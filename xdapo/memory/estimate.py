@@ -1,124 +1,168 @@
-"""Estimates the memory of a device by arithmetic on the model's config. No weight is loaded."""
+"""Estimates the memory of a run's devices while they train and while they generate."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
 
-from xdapo.config import VLLM
-from xdapo.model.lora import target_layers
-from xdapo.model.trunk import key_shape
-from xdapo.plan import Plan
+from xdapo.cluster.placement import Placement, place
+from xdapo.config import VLLM, Experiment
+from xdapo.memory.gpu import GB, Gpu
+from xdapo.memory.shape import ModelShape
+from xdapo.memory.trainer import Parts, TrainerMemory
 
-_FP32 = 4  # bytes
+_GIB = 2**30
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class MemoryInputs:
+    """All that an estimate needs beside the config. No setting about memory changes it."""
+
+    shape: ModelShape
+    dtype: torch.dtype
+    max_length: int  # of a prompt and its response
+    on_gpu: bool
+    gpu: Gpu | None  # None on a CPU, and on a launcher that cannot see the run's GPUs
+    gpus: int  # what resources.workers_per_node=all means
+    trains: bool = True  # False for an evaluation
+
+
+@dataclass(frozen=True, kw_only=True)
 class MemoryEstimate:
-    """In bytes. Each dict is the parts that one device holds at one time."""
+    """The sizes are in bytes, and of one device."""
 
     parameters: int
-    training: dict[str, float]
-    generating: dict[str, float]  # the least: with the cache of one request
+    training: Parts
+    generating: Parts
     full_cache: float  # for engine.max_requests requests of the greatest length
-    available: float | None  # to each device, if this machine has the run's devices
+    vllm_budget: float | None  # what engine.memory_fraction gives vLLM, on a GPU of known size
+    host: float  # the most that one process holds in host memory
+    available: float | None  # None if the device's size is unknown
+
+    @property
+    def training_total(self) -> float:
+        return sum(self.training.values())
+
+    @property
+    def generating_total(self) -> float:
+        return sum(self.generating.values())
+
+    @property
+    def peak(self) -> float:
+        return max(self.training_total, self.generating_total)
+
+    @property
+    def engine_minimum(self) -> float:
+        """The engine's weights and the cache of one request, without which it cannot start."""
+        return self.generating.get("engine_weights", 0) + self.generating["one_request_cache"]
+
+    @property
+    def vllm_starts(self) -> bool:
+        return self.vllm_budget is None or self.engine_minimum <= self.vllm_budget
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether both phases fit and the engine can start. None if the device is unknown."""
+        if self.available is None:
+            return None
+        return self.peak <= self.available and self.vllm_starts
 
 
-def estimate_memory(plan: Plan) -> MemoryEstimate:
-    experiment, placement, width = plan.experiment, plan.placement, plan.dtype.itemsize
-    engine, config = experiment.engine, plan.model.config.get_text_config()
-    parameters, trained = _count_parameters(plan)
-    shard = trained / placement.trainers
-    has_frozen = experiment.model.lora or experiment.loss.kl_coef  # the base, or a reference
-    frozen = parameters * width / placement.trainers if has_frozen else 0
-    on_gpu = plan.device.type == "cuda"
-
-    training = {"activations": _activations(plan, config), "logits": _logits(plan)}
+def estimate_memory(experiment: Experiment, inputs: MemoryInputs) -> MemoryEstimate:
+    """Returns the estimate for a config whose automatic settings are resolved."""
+    engine, placement = experiment.engine, place(experiment, inputs.gpus)
+    is_vllm = isinstance(engine, VLLM)
+    trainer = _trainer_memory(experiment, inputs, placement)
+    at_rest = {"trainer_at_rest": trainer.at_rest(has_moments=inputs.trains)}
     if placement.on_ray:
-        state, resting = 16 * shard, (4 if on_gpu else 12) * shard
-        if experiment.trainer.offload:
-            state = resting = frozen = 0
-        training["gathered_weights"] = _gathered(plan, config, parameters)
-    elif experiment.trainer.offload:  # the working copy alone: gradients leave as they are made
-        state = resting = width * shard
-    else:  # masters, gradients and two moments; in bf16 also a working copy
-        copy = width if width < _FP32 else 0
-        state, resting = (16 + copy) * shard, (12 + copy) * shard
-    state, resting = state + frozen, resting + frozen
-    training = {"weights_and_optimizer": state, **training}
+        at_rest["trainer_probe"] = trainer.probe()
+    training = trainer.training() if inputs.trains else dict(at_rest)
 
-    split = engine.resolved_tensor_parallel if isinstance(engine, VLLM) else 1
-    request = _cache_values(config, split) * plan.max_length * width
-    generating = {"trainer_at_rest": resting} if placement.is_colocated else {}
+    generating = dict(at_rest) if placement.is_colocated else {}
     if placement.on_ray or engine.quantization:  # otherwise the engine uses the trainer's
-        generating["engine_weights"] = parameters * (1 if engine.quantization else width) / split
-        sleeps = isinstance(engine, VLLM) and on_gpu
+        generating["engine_weights"] = _engine_weights(experiment, inputs)
+        sleeps = is_vllm and inputs.on_gpu
         if placement.is_colocated and not sleeps:
             training["engine_weights"] = generating["engine_weights"]
-    if not on_gpu and not isinstance(engine, VLLM) and not engine.quantization:
-        generating["packed_weights"] = parameters * width
-    generating["one_request_cache"] = request
-    full_cache = request * engine.max_requests
-    return MemoryEstimate(parameters, training, generating, full_cache, _available(plan))
+    if not inputs.on_gpu and not is_vllm and not engine.quantization:
+        generating["packed_weights"] = inputs.shape.parameters * inputs.dtype.itemsize
+    request = generating["one_request_cache"] = _request_cache(experiment, inputs)
+    budget = None
+    if isinstance(engine, VLLM) and inputs.gpu:  # it takes its whole budget, whatever it needs
+        weights = generating["engine_weights"]
+        budget = engine.resolved_memory_fraction * inputs.gpu.total
+        if cache := _number(engine, "kv_cache_memory_bytes"):  # vLLM then ignores the fraction
+            budget = weights + cache
+        generating["further_cache"] = max(budget - weights - request, 0.0)
+
+    if inputs.on_gpu:
+        available = inputs.gpu.usable if inputs.gpu else None
+    else:
+        available = psutil.virtual_memory().total / placement.per_node
+    estimate = MemoryEstimate(
+        parameters=inputs.shape.parameters,
+        training=training,
+        generating=generating,
+        full_cache=request * engine.max_requests,
+        vllm_budget=budget,
+        host=trainer.host(),
+        available=available,
+    )
+    return estimate if inputs.on_gpu else replace(estimate, host=max(estimate.host, estimate.peak))
 
 
-def _count_parameters(plan: Plan) -> tuple[int, int]:
-    """The model's, and how many are trained."""
-    skeleton = plan.model.skeleton()
-    count = sum(parameter.numel() for parameter in skeleton.parameters())
-    if not (lora := plan.experiment.model.lora):
-        return count, count
-    return count, lora.rank * sum(
-        sum(m.weight.shape) for m in target_layers(skeleton, lora).values()
+def uses_fused_kernels(experiment: Experiment, inputs: MemoryInputs) -> bool:
+    kernels = experiment.model.kernels
+    return kernels == "fused" or (kernels == "auto" and inputs.on_gpu)
+
+
+def in_gb(size: float) -> float:
+    """Returns decimal gigabytes to three digits, which is more than an estimate knows."""
+    return float(f"{size / GB:.3g}")
+
+
+def _trainer_memory(
+    experiment: Experiment, inputs: MemoryInputs, placement: Placement
+) -> TrainerMemory:
+    sampler, trainer = experiment.sampler, experiment.trainer
+    prompt = inputs.max_length - sampler.max_tokens
+    groups = -(-sampler.prompts // trainer.updates)
+    update_tokens = groups * (prompt + sampler.samples * sampler.max_tokens)
+    return TrainerMemory(
+        shape=inputs.shape,
+        # On a CPU the moments take the same memory wherever they are said to be.
+        trainer=trainer if inputs.on_gpu else trainer.replace(offload_optimizer=None),
+        loss=experiment.loss,
+        dtype=inputs.dtype,
+        fused=uses_fused_kernels(experiment, inputs),
+        ranks=placement.trainers if placement.on_ray else None,
+        lora=experiment.model.lora,
+        pack_tokens=min(trainer.pack_tokens, update_tokens),  # a small batch never fills a pack
     )
 
 
-def _pack_tokens(plan: Plan) -> float:
-    """On each rank. A small batch never fills a pack."""
-    sampler, trainer = plan.experiment.sampler, plan.experiment.trainer
-    prompt = plan.max_length - sampler.max_tokens
-    groups = -(-sampler.prompts // trainer.updates)
-    update = groups * (prompt + sampler.samples * sampler.max_tokens)
-    return min(trainer.pack_tokens, update) / trainer.sequence_parallel
+def _engine_weights(experiment: Experiment, inputs: MemoryInputs) -> float:
+    engine, shape = experiment.engine, inputs.shape
+    quantized = shape.parameters - shape.root_parameters if engine.quantization else 0
+    size = quantized + (shape.parameters - quantized) * inputs.dtype.itemsize
+    if not isinstance(engine, VLLM):
+        return size
+    offloaded = _number(engine, "cpu_offload_gb") * _GIB
+    return max(size / engine.resolved_tensor_parallel - offloaded, 0.0)
 
 
-def _activations(plan: Plan, config: Any) -> float:
-    hidden, layers, width = plan.model.width, config.num_hidden_layers, plan.dtype.itemsize
-    inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    if expert := getattr(config, "moe_intermediate_size", None):
-        inner = expert * (getattr(config, "num_experts_per_tok", None) or 1)
-    layer = 10 * hidden + 4 * inner  # about what backward needs of norms, attention and the MLP
-    # Checkpointing keeps each layer's input. One layer's gradients come on top in either case.
-    is_checkpointed = plan.experiment.trainer.activation_checkpointing
-    kept = layers * hidden + layer if is_checkpointed else layers * layer
-    return float(_pack_tokens(plan) * (kept + layer) * width)
+def _request_cache(experiment: Experiment, inputs: MemoryInputs) -> float:
+    engine, shape, width = experiment.engine, inputs.shape, inputs.dtype.itemsize
+    elements: float = 2 * shape.kv_heads * shape.head_size
+    if isinstance(engine, VLLM):
+        heads = max(shape.kv_heads / engine.resolved_tensor_parallel, 1)  # no head is split
+        elements = shape.latent_size or 2 * heads * shape.head_size
+        if str(engine.args.get("kv_cache_dtype")).startswith("fp8"):
+            width = 1
+    return shape.attention_layers * elements * width * inputs.max_length
 
 
-def _logits(plan: Plan) -> float:
-    loss, rows = plan.experiment.loss, _pack_tokens(plan)
-    if loss.mode == "chunk":
-        rows = min(rows, loss.chunk_tokens)
-    return 3 * rows * plan.model.vocabulary * _FP32  # with their softmax and their gradient
-
-
-def _gathered(plan: Plan, config: Any, parameters: int) -> float:
-    """FSDP2 holds the embeddings, the head and two layers whole, and their gradients."""
-    tables = 1 if getattr(config, "tie_word_embeddings", False) else 2
-    root = tables * plan.model.vocabulary * plan.model.width
-    layer = (parameters - root) / config.num_hidden_layers
-    return float((root + 2 * layer) * (plan.dtype.itemsize + _FP32))
-
-
-def _cache_values(config: Any, split: int) -> float:
-    """For one token. A model with no attention has none."""
-    if not getattr(config, "num_attention_heads", None):
-        return 0
-    heads, size = key_shape(config)
-    return float(2 * config.num_hidden_layers * max(heads / split, 1) * size)
-
-
-def _available(plan: Plan) -> float | None:
-    if plan.device.type == "cpu":
-        return float(psutil.virtual_memory().total / plan.placement.per_node)
-    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.device_count() else None
+def _number(engine: VLLM, argument: str) -> float:
+    """Returns one of vLLM's own arguments, or 0. A wrong type is for vLLM to refuse."""
+    value = engine.args.get(argument)
+    return value if isinstance(value, int | float) else 0

@@ -104,11 +104,11 @@ class ModelSource:
             raise _unreadable("architecture", self.path, error) from None
 
 
-def find_model(config: Model) -> ModelSource:
+def find_model(config: Model, needs_weights: bool = True) -> ModelSource:
     if config.path is None:
         raise InputError("no model: set MODEL_PATH or model.path")
     transformers.logging.disable_progress_bar()
-    (path, adapter), trust = _base_and_adapter(config.path), config.trust_remote_code
+    (path, adapter), trust = _base_and_adapter(config.path, needs_weights), config.trust_remote_code
     try:
         stored = AutoConfig.from_pretrained(path, trust_remote_code=trust)
         if changes := _merge_overrides(stored, config.config_overrides):
@@ -129,7 +129,10 @@ def find_model(config: Model) -> ModelSource:
 
 def download(config: Model) -> None:
     """Puts a hub model's files in the cache: one format of its weights, and no subfolder."""
-    if config.path is None or Path(path := _base_and_adapter(config.path)[0]).is_dir():
+    if (
+        config.path is None
+        or Path(path := _base_and_adapter(config.path, needs_weights=False)[0]).is_dir()
+    ):
         return
     small = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
     small += ["*.py"] * config.trust_remote_code
@@ -157,23 +160,28 @@ def _merge_overrides(stored: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _base_and_adapter(path: str) -> tuple[str, str | None]:
+def _base_and_adapter(path: str, needs_weights: bool = True) -> tuple[str, str | None]:
     folder = Path(path).expanduser()
     if not (settings := folder / "adapter_config.json").is_file():
-        return _locate(path), None
+        return _locate(path, needs_weights), None
     require_peft(f"the adapter {folder}")
     try:
-        return _locate(json.loads(settings.read_bytes())["base_model_name_or_path"]), str(folder)
+        base = json.loads(settings.read_bytes())["base_model_name_or_path"]
+        return _locate(base, needs_weights), str(folder)
     except (InputError, OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"cannot find the base model that {settings} names: {error}") from None
 
 
-def _locate(path: str) -> str:
+def _locate(path: str, needs_weights: bool) -> str:
     folder = Path(path).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
             raise InputError(f"{folder} is no model folder: it has no config.json")
-        if not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
+        if (
+            needs_weights
+            and not any(folder.glob("*.safetensors"))
+            and not any(folder.glob("*.bin"))
+        ):
             raise InputError(f"the model folder {folder} holds no weights")
         return str(folder)
     if folder.exists() or path.startswith(("/", ".", "~")) or path.count("/") > 1:

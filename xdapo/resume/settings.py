@@ -51,12 +51,12 @@ class Change:
 class Settings:
     def __init__(self, plan: Plan) -> None:
         self.record: Record = {
-            "experiment": as_json(plan.experiment.model_dump()),
+            "experiment": as_json(plan.requested.model_dump()),
             "data_digest": plan.data_digest,
             "order_digest": digest(" ".join(problem.id for problem in plan.train)),
         }
         self.text = json.dumps(self.record)  # msgpack has no room for a config's large integers
-        self._not_default = as_json(plan.experiment.model_dump(exclude_defaults=True))
+        self._not_default = as_json(plan.requested.model_dump(exclude_defaults=True))
 
     def changes_since(self, old: Record) -> list[Change]:
         experiment, data = self.record["experiment"], self.record["data_digest"]

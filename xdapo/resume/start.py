@@ -45,12 +45,17 @@ class Start:
         return json.loads(headers[-1]["settings"]) if headers else self.settings.record
 
 
+def saved_steps(run: Path) -> int:
+    """Returns the last step that a run folder's checkpoints or journal hold, or 0."""
+    finished = (step - 1 for step in Journal(run / "journal").steps())
+    return max([0, *checkpoint_steps(run), *finished])
+
+
 def find_start(folder: RunFolder, plan: Plan, accept: bool, replay: bool) -> Start | None:
     """None if the run is finished."""
     experiment, settings = plan.experiment, Settings(plan)
     journal, stored = Journal(folder.path / "journal"), folder.stored_config()
-    marks = [*checkpoint_steps(folder.path), *(step - 1 for step in journal.steps())]
-    reached = max([folder.last_step(), *marks])
+    reached = max(folder.last_step(), saved_steps(folder.path))
     changes = settings.changes_since(stored) if stored else []
     fields = {change.field for change in changes}
     if reached:
