@@ -10,15 +10,18 @@ import pytest
 import torch
 from test_engine import TOKENIZER, gaps, mixed_requests, request, run
 from test_routing import own_routes
-from tiny import ids, make_model
+from tiny import FAST, ids, make_model
 
+from xdapo import config as c
 from xdapo.engine import decoders, graphs, kv_cache
 from xdapo.engine.batcher import Batcher
 from xdapo.engine.decoders import BatchedDecoder
+from xdapo.engine.embedded import choose_decoder
 from xdapo.engine.job import Job
 from xdapo.engine.meter import Meter
 from xdapo.engine.pages import NULL_PAGE, PageTable
 from xdapo.errors import RunError
+from xdapo.model.paged_attention import paged_attention
 from xdapo.model.trunk import key_shape
 
 PAGE = 4
@@ -186,6 +189,27 @@ def test_the_spare_rows_of_a_graph_write_to_no_rows_page(paged, monkeypatch):
     assert not batcher._decoder._graphs.has_failed
 
 
+def test_the_given_attention_and_layers_are_used_and_the_layers_made_again_after_a_release():
+    model, calls = make_model(), []
+
+    def attend(*arguments):
+        calls.append("attend")
+        return paged_attention(*arguments)
+
+    def forwards():
+        calls.append("made")
+        return {model.model.norm: lambda x: calls.append("norm") or norm(x)}
+
+    norm = model.model.norm.forward
+    decoder = choose_decoder(model, c.Embedded(), 16, attend=attend, forwards=forwards)
+    batcher = Batcher(decoder, TOKENIZER.decode)
+    for _ in range(2):
+        calls.clear()
+        run(batcher, [request(max_tokens=2)])
+        batcher.clear()
+        assert calls == ["made", "norm", "attend", "attend", "norm"]
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("name", ["qwen2", "qwen3_mixed_sliding"])
 def test_the_engine_has_the_models_logprobs_through_the_kernel(paged, name, monkeypatch):
@@ -200,3 +224,17 @@ def test_the_engine_has_the_models_logprobs_through_the_kernel(paged, name, monk
     jobs = run(batcher, [request(range(1, 6), seed=n, group=n // 3, **options) for n in range(5)])
     assert any(job.recomputed for job in jobs) and not batcher._decoder._graphs.has_failed
     assert np.abs(gaps(make_model(name), jobs)).max() < 2e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", FAST)
+def test_on_cuda_the_kernel_turns_graphs_on_for_a_dense_model(name):
+    attend = import_module("xdapo.kernels.cuda.paged_attention").paged_attention
+    pristine, model = make_model(name).cuda(), make_model(name).cuda().bfloat16()
+    assert not choose_decoder(model, c.Embedded(), 64).uses_graphs
+    decoder = choose_decoder(model, c.Embedded(), 64, attend=attend)
+    jobs = run(batcher := Batcher(decoder, TOKENIZER.decode), long_requests(), every=3)
+    batcher.clear()
+    assert decoder.uses_graphs == (name != "glm4_moe")
+    assert np.abs(gaps(pristine, jobs)).mean() < 0.1
