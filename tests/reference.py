@@ -105,6 +105,7 @@ def reinforce(new, old, advantages):
 
 def token_losses(now, before, frozen, advantage, reward, config):
     (new, entropy, values, engine), (old, _, old_values, _) = now, before
+    old = engine if config.old_logprobs == "engine" else old
     advantages = [advantage] * len(new)
     if config.critic:
         advantages = gae(old_values.tolist(), reward, config.critic)

@@ -25,6 +25,8 @@ LOSSES = {
     **{f"kl_{name}": c.PolicyLoss(kl_coef=0.3, kl_estimator=name) for name in ESTIMATORS},
     "entropy": c.PolicyLoss(entropy_coef=0.2),
     "critic": c.PolicyLoss(critic=CRITIC),
+    "engines_logprobs": c.PolicyLoss(old_logprobs="engine", tis_cap=None),
+    "engines_logprobs_critic": c.PolicyLoss(old_logprobs="engine", tis_cap=None, critic=CRITIC),
     "everything": c.PolicyLoss(critic=CRITIC, kl_coef=0.3, entropy_coef=0.2),
 }
 
@@ -46,6 +48,16 @@ def test_all_the_terms_together_hold_on_other_architectures(name):
     groups, config = batch(start), experiment(LOSSES["everything"], updates=2)
     _, metrics, updates = train(start, config, groups, lr=0.01)
     reference.check_updates(start, groups, config, updates, metrics, frozen=start)
+
+
+def test_the_engines_logprobs_spare_a_pass_and_the_mismatch_is_still_of_unchanged_weights():
+    start = make_model()
+    groups, loss = batch(start), LOSSES["engines_logprobs"]
+    _, ours, _ = train(start, experiment(loss, updates=2), groups, lr=0.1)
+    _, usual, _ = train(start, experiment(updates=2), groups, lr=0.1)
+    _, first_update, _ = train(start, experiment(), groups[:2])
+    assert ours["train/forward_tokens"] == 0 < usual["train/forward_tokens"]
+    assert ours["mismatch/abs_mean"] == pytest.approx(first_update["mismatch/abs_mean"])
 
 
 def test_the_reference_stays_the_starting_model_and_exists_only_with_a_kl_term():

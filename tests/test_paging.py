@@ -201,7 +201,7 @@ def test_the_given_attention_and_layers_are_used_and_the_layers_made_again_after
         return {model.model.norm: lambda x: calls.append("norm") or norm(x)}
 
     norm = model.model.norm.forward
-    decoder = choose_decoder(model, c.Embedded(), 16, attend=attend, forwards=forwards)
+    decoder = BatchedDecoder(model, 4, 16, 1.0, attend=attend, forwards=forwards)
     batcher = Batcher(decoder, TOKENIZER.decode)
     for _ in range(2):
         calls.clear()
@@ -230,10 +230,10 @@ def test_the_engine_has_the_models_logprobs_through_the_kernel(paged, name, monk
 @pytest.mark.kernels
 @pytest.mark.parametrize("name", FAST)
 def test_on_cuda_the_kernel_turns_graphs_on_for_a_dense_model(name):
-    attend = import_module("xdapo.kernels.cuda.paged_attention").paged_attention
     pristine, model = make_model(name).cuda(), make_model(name).cuda().bfloat16()
-    assert not choose_decoder(model, c.Embedded(), 64).uses_graphs
-    decoder = choose_decoder(model, c.Embedded(), 64, attend=attend)
+    plain = c.Model(kernels="plain")
+    assert not choose_decoder(model, c.Embedded(), 64, settings=plain).uses_graphs
+    decoder = choose_decoder(model, c.Embedded(), 64)
     jobs = run(batcher := Batcher(decoder, TOKENIZER.decode), long_requests(), every=3)
     batcher.clear()
     assert decoder.uses_graphs == (name != "glm4_moe")

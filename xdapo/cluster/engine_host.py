@@ -35,7 +35,7 @@ class EngineHost(Host):
             return VllmCopy(setup, source, self.address)
         model = source.load_weights(torch.device("cuda" if setup.on_gpu else "cpu"), setup.dtype)
         return EmbeddedCopy(
-            model, setup.config, setup.max_length, source.decode, setup.records_routes
+            model, setup.config, setup.max_length, source.decode, setup.records_routes, setup.model
         )
 
     async def submit(self, requests: dict[int, Request]) -> None:

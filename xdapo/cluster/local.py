@@ -76,7 +76,12 @@ class LocalDevices:
         if config.quantization:
             model = plan.model.load_weights(plan.device, plan.dtype)
         self._copy = EmbeddedCopy(
-            model, config, plan.max_length, plan.model.decode, experiment.trainer.routing_replay
+            model,
+            config,
+            plan.max_length,
+            plan.model.decode,
+            experiment.trainer.routing_replay,
+            experiment.model,
         )
         self._shares_weights = not config.quantization
 

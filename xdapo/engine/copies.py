@@ -51,9 +51,11 @@ class EmbeddedCopy:
         max_length: int,
         decode: Decode,
         records_routes: bool = False,
+        settings: Model | None = None,
     ) -> None:
         self._model = model
-        self.batcher = Batcher(choose_decoder(model, config, max_length, records_routes), decode)
+        decoder = choose_decoder(model, config, max_length, records_routes, settings)
+        self.batcher = Batcher(decoder, decode)
         self._quantized = quantize_layers(model) if config.quantization else {}
 
     def sleep(self) -> None:

@@ -1,18 +1,18 @@
 """Chooses how the embedded engine runs a transformers model."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from xdapo.config import Embedded
+from xdapo.config import Embedded, Model
 from xdapo.engine.decoders import BatchedDecoder, Decoder, PlainDecoder
+from xdapo.kernels.cpu.generation import packed_forwards
 from xdapo.kernels.fallback import choose_path
 from xdapo.kernels.forwards import Forwards
-from xdapo.kernels.selection import Kernels
-from xdapo.model.paged_attention import DecodeAttention, paged_attention
-from xdapo.model.probe import probe
+from xdapo.kernels.selection import Kernels, select_kernels
+from xdapo.model.probe import ProbeFailure, probe
 from xdapo.model.routing import expert_blocks
 from xdapo.rollout import Ids
 
@@ -22,26 +22,36 @@ def choose_decoder(
     config: Embedded,
     max_length: int,
     records_routes: bool = False,
-    *,
-    attend: DecodeAttention = paged_attention,
-    forwards: Callable[[], Forwards] | None = None,
+    settings: Model | None = None,
 ) -> Decoder:
-    """Returns a `BatchedDecoder`, with `attend` and `forwards`, if that computes this model."""
-    batched = partial(BatchedDecoder, model, attend=attend, forwards=forwards)
+    """Returns the fastest decoder that computes this model, with the kernels that pass."""
+    settings, device = settings or Model(), model.device
 
-    def last_logits(sequences: list[Ids]) -> Tensor:
-        decoder = batched(len(sequences), max(map(len, sequences)), 1.0)
-        decoder.add([sequence[:-1] for sequence in sequences])
-        return decoder.advance(list(range(len(sequences))), [int(s[-1]) for s in sequences])
+    def forwards(kernels: Kernels) -> Forwards:
+        if kernels.fuses or settings.kernels == "plain":
+            return kernels.forwards(model)
+        return packed_forwards(model)
 
-    if not choose_path(
-        "engine", lambda _: probe(model, last_logits), Kernels(), model.device, True
-    )[0]:
+    def batched(kernels: Kernels, *arguments: Any) -> BatchedDecoder:
+        attend = kernels.decode_attention()
+        return BatchedDecoder(model, *arguments, attend=attend, forwards=partial(forwards, kernels))
+
+    def probe_with(kernels: Kernels) -> ProbeFailure | None:
+        @torch.inference_mode()  # as the engine runs, or the compiler would start over there
+        def last_logits(sequences: list[Ids]) -> Tensor:
+            decoder = batched(kernels, len(sequences), max(map(len, sequences)), 1.0)
+            decoder.add([sequence[:-1] for sequence in sequences])
+            return decoder.advance(list(range(len(sequences))), [int(s[-1]) for s in sequences])
+
+        return probe(model, last_logits)
+
+    kernels = select_kernels(model, settings.kernels, device, model.dtype, ["paged_attention"])
+    batches, kernels = choose_path("engine", probe_with, kernels, device, settings.allow_fallback)
+    if not batches:
         return PlainDecoder(model, config.max_requests, records_routes)
     fraction = config.resolved_memory_fraction
-    decoder = batched(config.max_requests, max_length, fraction, records_routes)
+    decoder = batched(kernels, config.max_requests, max_length, fraction, records_routes)
     # A graph cannot follow what the data decide: which experts run, or plain attention's buckets.
-    is_static = attend is not paged_attention and not expert_blocks(model)
-    can_graph = model.device.type == "cuda" and is_static
-    decoder.uses_graphs = config.cuda_graphs and can_graph
+    is_static = "paged_attention" in kernels.names and not expert_blocks(model)
+    decoder.uses_graphs = config.cuda_graphs and device.type == "cuda" and is_static
     return decoder

@@ -14,6 +14,7 @@ from xdapo.kernels.cuda import experts, layers
 from xdapo.model.attention import PackedAttention
 from xdapo.model.layout import lay_out
 from xdapo.model.logprobs import score_logits
+from xdapo.model.paged_attention import example_inputs, paged_attention
 from xdapo.model.trunk import key_shape
 
 # A fast operation, its plain form, and the arguments of both.
@@ -172,6 +173,14 @@ def _flash_attention(shapes: Shapes, draw: Examples) -> list[Case]:
     return [(*forms, (*tensors, shapes.head_size**-0.5, window)) for window in (None, 9)]
 
 
+def _paged_attention(shapes: Shapes, draw: Examples) -> list[Case]:
+    from xdapo.kernels.cuda import paged_attention as kernel  # it needs Triton
+
+    sizes = shapes.heads, shapes.key_heads, shapes.head_size
+    inputs = example_inputs(*sizes, draw.dtype, draw.device, draw.generator)
+    return [(kernel.paged_attention, paged_attention, (*inputs, window)) for window in (None, 40)]
+
+
 def _cpu_layers(shapes: Shapes, draw: Examples) -> list[Case]:
     weights = map(draw.weight, (48, 48, 32), (32, 32, 48))
     return [(_lean_block, _plain_block, (draw.leaf(draw.tokens, 32), draw.leaf(32), *weights))]
@@ -184,5 +193,6 @@ CATALOG: dict[str, Callable[[Shapes, Examples], list[Case]]] = {
     "experts": _experts,
     "head": _head,
     "flash_attention": _flash_attention,
+    "paged_attention": _paged_attention,
     "cpu_layers": _cpu_layers,
 }

@@ -18,6 +18,7 @@ from xdapo.kernels.cpu.training import lean_forwards
 from xdapo.kernels.cuda.modules import fusable_modules, fused_forwards
 from xdapo.kernels.forwards import Forwards
 from xdapo.model import attention
+from xdapo.model.paged_attention import DecodeAttention, paged_attention
 
 _IN_TRITON = {"head", "paged_attention"}
 _NOT_FUSED = {"cpu_layers"}
@@ -52,7 +53,16 @@ class Kernels:
         lean = lean_forwards(model) if "cpu_layers" in self.names else {}
         return lean | (fused_forwards(model, self.names) if self.fuses else {})
 
+    def decode_attention(self) -> DecodeAttention:
+        """Returns the engine's attention over its paged cache."""
+        if "paged_attention" not in self.names:
+            return paged_attention
+        from xdapo.kernels.cuda import paged_attention as kernel  # it needs Triton
+
+        return kernel.paged_attention
+
     def head(self) -> Callable[..., tuple[Tensor, Tensor]] | None:
+        """Returns the fused form of the trainer's chunked head, if that is in use."""
         if "head" not in self.names:
             return None
         from xdapo.kernels.cuda.head import score_in_chunks

@@ -51,7 +51,7 @@ class FlopCounter:
 
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config()
-        used = dict.fromkeys(model.parameters(), 1.0)
+        used = {weight: 1.0 for weight in model.parameters() if weight.ndim > 1}
         used[model.get_input_embeddings().weight] = 0.0  # a look-up, unless the head is tied to it
         used[model.get_output_embeddings().weight] = 1.0
         for block in expert_blocks(model).values():
