@@ -156,7 +156,13 @@ def test_a_job_has_the_experts_of_every_token_read_before_during_and_after_preem
         assert np.array_equal(np.sort(result.routes), np.sort(own))
 
 
-def test_the_latest_group_is_preempted_whole_and_waits_for_headroom(paged):
+def test_admission_leaves_an_eighth_of_the_pages_for_running_rows_to_grow_into(paged):
+    jobs = [Job(request([n + 1] * 15, group=n)) for n in range(8)]  # four pages each
+    paged(make_model(), 32).step(jobs)
+    assert [len(job.ids) for job in jobs] == [1] * 7 + [0]
+
+
+def test_the_latest_group_is_preempted_whole_and_only_once(paged):
     options = {"max_tokens": 30, "temperature": 9.0}
     jobs = [Job(request(seed=n, group=n // 2, **options)) for n in range(6)]
     preempted = []
