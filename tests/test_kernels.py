@@ -12,14 +12,14 @@ from tiny import make_model
 from torch._inductor import metrics as inductor
 
 from xdapo import config as c
-from xdapo.kernels.catalog import CATALOG, Shapes
+from xdapo.kernels.catalog import FUSED, Shapes
 from xdapo.kernels.cuda import layers
 from xdapo.kernels.selection import check_kernel
 
 pytestmark = pytest.mark.kernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-FUSED = c.Model(kernels="fused")
+SETTINGS = c.Model(kernels="fused")
 DENSE = {"rms_norm", "rotary", "swiglu", "head"}
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 
@@ -41,7 +41,7 @@ def test_a_region_runs_generated_code_and_compiles_once_for_all_token_counts():
 
 
 @DTYPES
-@pytest.mark.parametrize("name", sorted(set(CATALOG) - {"flash_attention", "cpu_layers"}))
+@pytest.mark.parametrize("name", FUSED)
 def test_each_kernel_passes_its_start_up_check(name, dtype):
     check = check_kernel(name, Shapes.of(make_model("qwen3_moe").config), DEVICE, dtype)
     assert check.ok, check.detail
@@ -64,7 +64,7 @@ def test_the_fused_gradient_is_the_references(name, kernels):
     model = make_model(name).to(DEVICE)
     groups = batch(model)
     config = experiment(c.PolicyLoss(chunk_tokens=50, entropy_coef=0.1), pack_tokens=120)
-    worker, metrics, [(_, gradient)] = train(model, config, groups, settings=FUSED)
+    worker, metrics, [(_, gradient)] = train(model, config, groups, settings=SETTINGS)
     assert worker.policy.kernels.names - {"cpu_layers"} == kernels
     expected, loss = expected_gradient(model, config, groups)
     assert reference.relative_error(gradient, expected) < 2e-5
@@ -88,7 +88,7 @@ def test_routing_replay_steers_the_fused_experts():
     groups, shifted = batch(model), with_shifted_routers(model)
     add_routes(groups, shifted)
     config = experiment(routing_replay=True, pack_tokens=120)
-    worker, _, [(_, gradient)] = train(model.to(DEVICE), config, groups, settings=FUSED)
+    worker, _, [(_, gradient)] = train(model.to(DEVICE), config, groups, settings=SETTINGS)
     assert "experts" in worker.policy.kernels.names
     expected, _ = expected_gradient(shifted, config, groups)
     assert reference.relative_error(gradient.cpu(), expected) < 2e-5
@@ -100,7 +100,7 @@ def test_a_fused_module_that_differs_from_the_models_own_is_dropped(monkeypatch,
     monkeypatch.setitem(modules._WINDOWS, "MistralAttention", lambda module: 3)
     model = make_model("mistral_sliding").to(DEVICE)
     groups, config = batch(model), experiment(checkpointed_layers=0)
-    worker, _, [(_, gradient)] = train(model, config, groups, settings=FUSED)
+    worker, _, [(_, gradient)] = train(model, config, groups, settings=SETTINGS)
     assert worker.policy.packs_sequences and not worker.policy.kernels.fuses
     assert "without fused kernels" in caplog.text and "checkpointing every layer" in caplog.text
     assert reference.relative_error(gradient, expected_gradient(model, config, groups)[0]) < 2e-5
@@ -111,7 +111,7 @@ def test_a_kernel_with_a_wrong_gradient_alone_gives_way(monkeypatch, caplog, fre
     monkeypatch.setattr(layers, "_swiglu_backward", lambda *given: backward(*given)[::-1])
     model = make_model().to(DEVICE)
     groups, config = batch(model), experiment()
-    worker, _, [(_, gradient)] = train(model, config, groups, settings=FUSED)
+    worker, _, [(_, gradient)] = train(model, config, groups, settings=SETTINGS)
     assert worker.policy.kernels.names - {"cpu_layers"} == DENSE - {"swiglu"}
     assert "the swiglu kernel failed its check" in caplog.text
     assert reference.relative_error(gradient, expected_gradient(model, config, groups)[0]) < 2e-5

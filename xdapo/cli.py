@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from xdapo.commands import check, dashboard, data, evaluate, init, judge, simulate, train
+from xdapo.commands import check, dashboard, data, doctor, evaluate, init, judge, simulate, train
 from xdapo.errors import SignalError, XdapoError
 from xdapo.report.console import say, show_notices
 
@@ -18,6 +18,7 @@ _COMMANDS = {
     "eval": evaluate,
     "dashboard": dashboard,
     "check": check,
+    "doctor": doctor,
     "simulate": simulate,
     "init": init,
     "data": data,

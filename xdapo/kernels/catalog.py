@@ -186,13 +186,14 @@ def _cpu_layers(shapes: Shapes, draw: Examples) -> list[Case]:
     return [(_lean_block, _plain_block, (draw.leaf(draw.tokens, 32), draw.leaf(32), *weights))]
 
 
-CATALOG: dict[str, Callable[[Shapes, Examples], list[Case]]] = {
+_MakeCases = Callable[[Shapes, Examples], list[Case]]
+
+FUSED: dict[str, _MakeCases] = {
     "rms_norm": _rms_norm,
     "rotary": _rotary,
     "swiglu": _swiglu,
     "experts": _experts,
     "head": _head,
-    "flash_attention": _flash_attention,
     "paged_attention": _paged_attention,
-    "cpu_layers": _cpu_layers,
 }
+CATALOG = FUSED | {"flash_attention": _flash_attention, "cpu_layers": _cpu_layers}

@@ -46,7 +46,7 @@ class BlockTable:
     def buckets(self, window: int | None, dtype: torch.dtype) -> list[_Bucket]:
         """Returns the rows, grouped by how many tokens they see. It waits for the device once."""
         if (window, dtype) not in self._buckets:
-            seen = self.lengths.cpu().numpy().clip(max=window)
+            seen = self.lengths.clamp(1, window).cpu().numpy()
             order = np.argsort(-seen, kind="stable")
             buckets = []
             while len(order):

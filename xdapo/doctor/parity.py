@@ -1,0 +1,98 @@
+"""Checks the trainer against transformers and autograd, and the engine against the trainer."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+
+from xdapo.config import Embedded, PolicyLoss, Trainer
+from xdapo.doctor import workloads
+from xdapo.doctor.machine import Outcome, Target
+from xdapo.doctor.workloads import TINY, TINY_MIXTURE, Sizes, own_logprobs, random_model
+from xdapo.engine.batcher import Batcher
+from xdapo.engine.decoders import BatchedDecoder
+from xdapo.engine.embedded import choose_decoder
+from xdapo.errors import RunError
+from xdapo.kernels.compare import Comparison
+from xdapo.train.packing import Pack, fill_packs
+from xdapo.train.samples import Sample
+from xdapo.train.worker import TrainWorker
+
+_PACK_TOKENS = 256
+_LOSS = PolicyLoss(tis_cap=None, chunk_tokens=64)
+# After one update with these, Adam's first moment is the gradient itself.
+_TRAINER = Trainer(
+    pack_tokens=_PACK_TOKENS, betas=(0.0, 0.9), max_grad_norm=None, offload_optimizer=True
+)
+
+
+def start_trainer(model: Any, trainer: Trainer, loss: PolicyLoss, target: Target) -> TrainWorker:
+    """Returns a worker on the fast path. What would be a warning in a run is an error here."""
+    worker = TrainWorker(model, trainer, loss, target.dtype, settings=target.settings)
+    if worker.policy.kernels.fell_back or not worker.policy.packs_sequences:
+        raise RunError("the trainer fell back to a slower path, for the cause in its warning")
+    return worker
+
+
+def check_gradient(target: Target) -> Outcome:
+    """Compares the gradient of packed, checkpointed and chunked training with autograd's."""
+    dense, mixture = (_compare_gradients(sizes, target) for sizes in (TINY, TINY_MIXTURE))
+    return dense.ok and mixture.ok, f"dense: {dense}; mixture of experts: {mixture}"
+
+
+def _compare_gradients(sizes: Sizes, target: Target) -> Comparison:
+    samples = workloads.random_group(sizes, 0, 20, (1, 150, 33, 70))
+    samples += workloads.random_group(sizes, 1, 100, (2, 3, 5, 8, 13, 21))
+    worker = start_trainer(random_model(sizes, target.device), _TRAINER, _LOSS, target)
+    worker.step([fill_packs(samples, _PACK_TOKENS)], lr=1e-6)
+    ours = parameters_to_vector(worker.optimizer.tensors()["exp_avg"].values())
+    exact, rounded = (
+        _plain_gradient(_plain_model(sizes, target, dtype), samples)
+        for dtype in (torch.float64, target.dtype)
+    )
+    return Comparison(*(float((each - exact).norm() / exact.norm()) for each in (ours, rounded)))
+
+
+def _plain_model(sizes: Sizes, target: Target, dtype: torch.dtype) -> Any:
+    """Returns the same weights behind transformers' plainest code. Buffers stay in fp32."""
+    model = random_model(sizes, target.device)
+    model.set_attn_implementation("eager")
+    if "num_experts" in sizes:
+        model.set_experts_implementation("eager")
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def _plain_gradient(model: Any, samples: list[Sample]) -> Tensor:
+    terms = [-s.advantage * s.share * own_logprobs(model, s).sum() for s in samples]
+    gradients = torch.autograd.grad(terms, list(model.parameters()))
+    return torch.cat([gradient.flatten() for gradient in gradients]).float().cpu()
+
+
+def check_engine(target: Target) -> Outcome:
+    """Compares the log-probs that the embedded engine samples with to the trainer's."""
+    model = random_model(TINY, target.device)
+    worker = start_trainer(model, _TRAINER, _LOSS, target)
+    decoder = choose_decoder(model, Embedded(max_requests=8), 128, settings=target.settings)
+    if not isinstance(decoder, BatchedDecoder):
+        return False, "the engine fell back to one sequence at a time"
+    prompts = [workloads.random_ids(TINY, length, length) for length in (5, 70)]
+    samples = workloads.generate(Batcher(decoder, str), prompts, (3, 9, 20))
+    engine = np.concatenate([sample.rollout.logprobs for sample in samples])
+    gap = float(np.abs(engine - worker.logprobs(Pack(samples))).mean())
+    result = Comparison(gap, rounding_gap(target, samples))
+    detail = f"mean log-prob gap {gap:.1e}, where rounding alone gives {result.floor:.1e}"
+    if target.device.type == "cuda" and not decoder.uses_graphs:
+        return False, f"CUDA graphs are off, for the cause in the warning; {detail}"
+    return result.ok, detail
+
+
+@torch.no_grad()
+def rounding_gap(target: Target, samples: list[Sample]) -> float:
+    """Returns how far the tiny model's log-probs in the target's dtype are from those in fp64."""
+    models = (_plain_model(TINY, target, dtype) for dtype in (torch.float64, target.dtype))
+    exact, rounded = (torch.cat([own_logprobs(model, s) for s in samples]) for model in models)
+    return float((exact - rounded).abs().mean())

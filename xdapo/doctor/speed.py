@@ -1,0 +1,119 @@
+"""Measures the trainer's memory against the estimate, and the speed of trainer and engine."""
+
+import time
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Self
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from xdapo.config import Embedded, PolicyLoss, Trainer
+from xdapo.doctor import workloads
+from xdapo.doctor.machine import Outcome, Target
+from xdapo.doctor.parity import start_trainer
+from xdapo.doctor.workloads import QWEN_1_5B, TINY, Sizes, model_config, random_model
+from xdapo.engine.batcher import Batcher
+from xdapo.engine.embedded import choose_decoder
+from xdapo.memory.shape import ModelShape
+from xdapo.memory.trainer import TrainerMemory
+from xdapo.train.packing import Pack, fill_packs
+from xdapo.train.stats import step_metrics
+from xdapo.train.worker import TrainWorker
+
+_TOLERANCE = 1.15  # of the estimate, as at a launch
+_RESPONSES = 8  # in a pack
+_LOSS = PolicyLoss(tis_cap=None)
+# Each is a model and a pack's tokens. A GPU gets the first that fits.
+_ON_GPU = [
+    (QWEN_1_5B, 32768),
+    (QWEN_1_5B | {"num_hidden_layers": 8}, 8192),
+    (QWEN_1_5B | {"num_hidden_layers": 2, "vocab_size": 32000}, 4096),
+]
+_ON_CPU = TINY | {"num_hidden_layers": 4}, 512
+# How many prompts the engine gets, and the lengths of the responses to each.
+_GENERATED = {"cuda": (32, [16, 32, 32, 64] * 3 + [64, 128, 128, 256]), "cpu": (2, [2, 2, 4, 8])}
+
+
+@dataclass(frozen=True)
+class _Workload:
+    target: Target
+    sizes: Sizes
+    trainer: Trainer
+
+    @classmethod
+    def choose(cls, target: Target) -> Self:
+        on_gpu = target.device.type == "cuda"
+        room = 0.8 * torch.cuda.mem_get_info(target.device)[0] if on_gpu else 0
+        choices = [
+            cls(target, sizes, Trainer(pack_tokens=tokens))
+            for sizes, tokens in (_ON_GPU if on_gpu else [_ON_CPU])
+        ]
+        return next((choice for choice in choices if choice.estimate() < room), choices[-1])
+
+    def estimate(self) -> float:
+        shape = ModelShape.from_config(model_config(self.sizes))
+        fused = self.target.settings.kernels == "fused"
+        memory = TrainerMemory(
+            shape=shape, trainer=self.trainer, loss=_LOSS, dtype=self.target.dtype, fused=fused
+        )
+        return sum(memory.training().values())
+
+    def start(self) -> tuple[Any, TrainWorker, list[Pack]]:
+        """Returns the model, its worker, and two full packs."""
+        model, tokens = random_model(self.sizes, self.target.device), self.trainer.pack_tokens
+        prompt = tokens // 128
+        lengths = [(tokens - prompt) // _RESPONSES] * _RESPONSES
+        groups = (workloads.random_group(self.sizes, number, prompt, lengths) for number in (0, 1))
+        packs = [pack for group in groups for pack in fill_packs(group, tokens)]
+        return model, start_trainer(model, self.trainer, _LOSS, self.target), packs
+
+    def __str__(self) -> str:
+        size = ModelShape.from_config(model_config(self.sizes)).parameters
+        dtype = str(self.target.dtype).removeprefix("torch.")
+        return f"{size / 1e6:,.1f}M parameters in {dtype}, packs of {self.trainer.pack_tokens:,}"
+
+
+def check_memory(target: Target) -> Outcome:
+    """Checks that a step takes no more memory than a launch would have estimated."""
+    workload = _Workload.choose(target)
+    _, worker, packs = workload.start()
+    if target.device.type == "cuda":
+        measured = worker.step([packs], lr=1e-6).peak_bytes
+    else:
+        measured = _peak_on_cpu(worker, packs)
+    estimate = workload.estimate()
+    detail = f"{measured / 1e9:.3g} GB at the peak, and {estimate / 1e9:.3g} estimated ({workload})"
+    return measured <= _TOLERANCE * estimate, detail
+
+
+def _peak_on_cpu(worker: TrainWorker, packs: list[Pack]) -> int:
+    """Returns the most bytes of live tensors in a step. The process's size would hide them."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        worker.step([packs], lr=1e-6)
+    results: Any = profiler.profiler
+    changes = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    weights = sum(master.nbytes for master in worker.optimizer.masters)
+    return weights + int(max(accumulate(event.nbytes() for event in changes)))
+
+
+def check_speed(target: Target) -> Outcome:
+    """Measures both speeds after a warm-up. It fails only if they are not of the fast path."""
+    workload = _Workload.choose(target)
+    model, worker, packs = workload.start()
+    worker.step([packs[:1]], lr=1e-6)
+    metrics = step_metrics([worker.step([packs], lr=1e-6)])
+    detail = f"training {metrics['perf/tokens_per_s']:,.0f} tokens/s"
+    if metrics["perf/mfu"]:
+        detail += f", MFU {metrics['perf/mfu']:.1%}"
+
+    count, lengths = _GENERATED[target.device.type]
+    config = Embedded(max_requests=count * len(lengths), memory_fraction=0.5)
+    batcher = Batcher(choose_decoder(model, config, 512, settings=target.settings), str)
+    prompts = [workloads.random_ids(workload.sizes, 100, seed) for seed in range(count)]
+    workloads.generate(batcher, prompts, lengths)
+    started = time.perf_counter()
+    workloads.generate(batcher, prompts, lengths)
+    rate = count * sum(lengths) / (time.perf_counter() - started)
+    return True, f"{detail}; generation {rate:,.0f} tokens/s ({workload})"
