@@ -163,3 +163,11 @@ def test_the_docs_describe_every_public_name_and_field():
         assert f"c.{name}" in docs
         if isinstance(item, type) and issubclass(item, Section):
             assert [f for f in item.model_fields if f != "kind" and f"`{f}`" not in docs] == []
+
+
+def test_a_field_that_takes_a_number_or_a_word_is_refused_in_one_line():
+    with pytest.raises(InputError) as refusal:
+        load("engine=vllm", "engine.tensor_parallel=0")
+    assert str(refusal.value) == (
+        "engine.vllm.tensor_parallel: Input should be greater than 0, not 0 (it may also be 'auto')"
+    )
