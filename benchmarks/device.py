@@ -1,16 +1,18 @@
 """The trainer and the embedded engine against the device that they run on. It downloads nothing.
 
-    python benchmarks/device.py [--shape tiny|135m|1.5b] [--no-tests] [--profile] [--vllm PYTHON]
+    python benchmarks/device.py [--shape tiny|135m|0.6b|1.5b] [--profile] [--vllm PYTHON]
 
-It runs the parity tests, and then measures a model with random weights: of Qwen2.5-1.5B's shape on
-a GPU, and tiny without one. It needs xdapo's dependencies and its test extra, but neither Ray nor
-vLLM. `--vllm` names the Python of an environment with vLLM, to time that too. As in a run, the
-engine's time includes capturing its CUDA graphs anew for each batch.
+Run `xdapo doctor` first, which tests that the results are right. This measures a model with random
+weights: of Qwen2.5-1.5B's shape on a GPU, and tiny without one. `0.6b` is the workload that
+prime-rl publishes: Qwen3-0.6B on one sequence of 16K tokens. It needs xdapo's dependencies, but
+neither Ray nor vLLM. `--vllm` names the Python of an environment with vLLM, to time that too. As in
+a run, the engine's time includes capturing its CUDA graphs anew for each batch.
 
 Each pair takes turns, and a ratio is the median of the turns' ratios.
 """
 
 import argparse
+import gc
 import json
 import os
 import subprocess
@@ -28,25 +30,23 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command line does
 
 import numpy as np
 import torch
-from peak import peak_bytes
-from tiny import make_group, make_rollout, make_tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM
+from tiny import make_group, make_rollout
 
 from xdapo import config as c
+from xdapo.doctor import workloads
 from xdapo.engine.batcher import Batcher
 from xdapo.engine.copies import EngineSetup
 from xdapo.engine.embedded import choose_decoder
-from xdapo.engine.job import Job
-from xdapo.engine.protocol import Request, Sampling
 from xdapo.engine.vllm import VllmCopy
 from xdapo.kernels.cpu.linear import product
 from xdapo.model.layout import lay_out
 from xdapo.model.source import find_model
+from xdapo.model.trunk import key_shape
 from xdapo.train.dealer import Dealer
 from xdapo.train.samples import plan_batch
+from xdapo.train.stats import step_metrics
 from xdapo.train.worker import TrainWorker
 
-ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -55,17 +55,18 @@ SIZES += ("num_key_value_heads", "vocab_size")
 SHAPES = {
     "tiny": ((128, 256, 2, 4, 2, 512), 256, 16, 16),
     "135m": ((576, 1536, 30, 9, 3, 49152), 2048, 48, 48),
+    "0.6b": ((1024, 3072, 28, 16, 8, 151936), 16384, 1, 16383),
     "1.5b": ((1536, 8960, 28, 12, 2, 151936), 32768, 200, 2024),
 }
-GROUPS, SIBLINGS, MOST_GENERATED, PACKS = 8, 8, 256, 2
+GROUPS, SIBLINGS, MOST_GENERATED, PACKS = 32 if ON_GPU else 8, 8, 1024, 2
+LONG_TAIL = (16, 16, 8, 8, 8, 4, 2, 1)  # each sibling's length is the longest divided by this
 
 
 def make_model(shape):
-    torch.manual_seed(0)
-    sizes = dict(zip(SIZES, SHAPES[shape][0], strict=True))
-    config = AutoConfig.for_model("qwen2", **sizes, tie_word_embeddings=True)
-    with torch.device(DEVICE):
-        return AutoModelForCausalLM.from_config(config).eval()
+    sizes = workloads.QWEN_1_5B | dict(zip(SIZES, SHAPES[shape][0], strict=True))
+    if shape == "0.6b":
+        sizes |= {"model_type": "qwen3", "head_dim": 128}
+    return workloads.random_model(sizes, torch.device(DEVICE))
 
 
 def seconds(work):
@@ -95,16 +96,16 @@ def useful_flops(model, packs):
     """Forward and backward, as the model defines them: nothing that is computed twice counts."""
     config, head = model.config, model.lm_head.weight.numel()
     trunk = sum(p.numel() for p in model.parameters() if p.dim() == 2) - head
-    total = 0
+    total, width = 0, config.num_attention_heads * key_shape(config)[1]
     for pack in packs:
         positions = lay_out([sample.inputs for sample in pack.samples]).positions
-        attended = 2 * config.num_hidden_layers * config.hidden_size * int((positions + 1).sum())
+        attended = 2 * config.num_hidden_layers * width * int((positions + 1).sum())
         scored = sum(len(sample.rollout.ids) for sample in pack.samples)
         total += 6 * (trunk * len(positions) + attended + head * scored)
     return total
 
 
-def measure_trainer(shape, turns, profiles):
+def measure_trainer(shape, turns, profiles, checkpointed_layers):
     _, pack_tokens, prompt, response = SHAPES[shape]
     model, rng = make_model(shape), np.random.default_rng(0)
 
@@ -122,8 +123,11 @@ def measure_trainer(shape, turns, profiles):
         steps=1,
         data=c.Data(max_prompt_tokens=prompt),
         sampler=c.Sampler(max_tokens=response),
-        loss=c.PolicyLoss(chunk_tokens=4096 if ON_GPU else 512),
-        trainer=c.Trainer(pack_tokens=pack_tokens, activation_checkpointing=ON_GPU),
+        trainer=c.Trainer(
+            pack_tokens=pack_tokens,
+            activation_checkpointing=ON_GPU or checkpointed_layers is not None,
+            checkpointed_layers=checkpointed_layers,
+        ),
     )
     worker = TrainWorker(model, experiment.trainer, experiment.loss, DTYPE)
     dealer = Dealer(experiment, model.config.hidden_size, worker.policy.packs_sequences)
@@ -133,7 +137,7 @@ def measure_trainer(shape, turns, profiles):
     rates = [
         (*matmul_rates(), flops / seconds(lambda: worker.step([packs], 1e-6))) for _ in range(turns)
     ]
-    peak = torch.cuda.max_memory_allocated() if ON_GPU else peak_bytes()
+    metrics = step_metrics([worker.step([packs], 1e-6)])
     if profiles:
         with profiler:
             worker.step([packs], 1e-6)
@@ -145,34 +149,30 @@ def measure_trainer(shape, turns, profiles):
         "fastest_product_tflops": round(median(max(both) for *both, _ in rates) / 1e12, 3),
         "share_of_torch_mm": round(median(ours / mm for mm, _, ours in rates), 3),
         "share_of_the_fastest": round(median(ours / max(both) for *both, ours in rates), 3),
-        "peak_gb": round(peak / 1e9, 2),
+        **{key: value for key, value in metrics.items() if key.startswith("perf/")},
     }
 
 
-def workload(shape, turn):
-    sizes, _, prompt, response = SHAPES[shape]
-    prompts = np.random.default_rng(turn).integers(sizes[-1], size=(GROUPS, prompt), dtype=np.int32)
-    return prompts, min(response, MOST_GENERATED)
+def response_lengths(shape, long_tailed):
+    longest = min(SHAPES[shape][3], MOST_GENERATED)
+    return [longest // divisor for divisor in LONG_TAIL] if long_tailed else [longest] * SIBLINGS
 
 
-def generate(batcher, shape, turn):
-    prompts, count = workload(shape, turn)
-    jobs = [
-        Job(Request(prompt, prompt[:0], Sampling(count), group * SIBLINGS + sibling, group))
-        for group, prompt in enumerate(prompts)
-        for sibling in range(SIBLINGS)
-    ]
-    batcher.step(jobs)
-    while not all(job.finish for job in jobs):
-        batcher.step([])
-    batcher.clear()
+def make_prompts(shape, turn):
+    sizes, _, prompt, _ = SHAPES[shape]
+    return np.random.default_rng(turn).integers(sizes[-1], size=(GROUPS, prompt), dtype=np.int32)
 
 
-def generate_with_transformers(model, shape, turn):
-    prompts, count = workload(shape, turn)
-    ids = torch.tensor(prompts, dtype=torch.long, device=DEVICE).repeat_interleave(SIBLINGS, 0)
-    options = {"do_sample": True, "top_k": 0, "max_new_tokens": count, "pad_token_id": 0}
-    model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+def generate(batcher, shape, lengths, turn):
+    return seconds(lambda: workloads.generate(batcher, list(make_prompts(shape, turn)), lengths))
+
+
+def generate_with_transformers(model, shape, lengths, turn):
+    """It has one batch, whose finished rows are computed on until the longest ends."""
+    prompts = torch.tensor(make_prompts(shape, turn), dtype=torch.long, device=DEVICE)
+    ids = prompts.repeat_interleave(SIBLINGS, 0)
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": max(lengths), "pad_token_id": 0}
+    return seconds(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **options))
 
 
 def serve_vllm(shape, folder):
@@ -182,50 +182,44 @@ def serve_vllm(shape, folder):
     setup = EngineSetup(model, config, DTYPE, ON_GPU, False, length, has_temperature=False)
     batcher = VllmCopy(setup, find_model(model), "127.0.0.1").batcher
     for line in sys.stdin:
-        print(f"\n@{seconds(lambda line=line: generate(batcher, shape, int(line)))}", flush=True)
+        print(f"\n@{generate(batcher, shape, *json.loads(line))}", flush=True)
 
 
 @contextmanager
 def vllm_timer(python, model, shape):
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        make_tokenizer().save_pretrained(folder)
+        workloads.save_with_tokenizer(model, folder)
         command = [python, __file__, "--shape", shape, "--serve", folder]
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         ) as vllm:
 
-            def timer(turn):
-                print(turn, file=vllm.stdin, flush=True)
+            def timer(lengths, turn):
+                print(json.dumps([lengths, turn]), file=vllm.stdin, flush=True)
                 return float(next(line for line in vllm.stdout if line.startswith("@"))[1:])
 
             yield timer
 
 
-def measure_engines(shape, turns, vllm):
+def measure_engines(shape, turns, vllm, lengths):
     ours, plain = (make_model(shape).to(DTYPE) for _ in range(2))
-    count, decoders = workload(shape, 0)[1], []
+    decoders = []
 
     def embedded(**fields):
         config = c.Embedded(max_requests=GROUPS * SIBLINGS, **fields)
-        decoders.append(choose_decoder(ours, config, SHAPES[shape][2] + count))
-        batcher = Batcher(decoders[-1], str)
-        return lambda turn: seconds(lambda: generate(batcher, shape, turn))
+        decoders.append(choose_decoder(ours, config, SHAPES[shape][2] + max(lengths)))
+        return partial(generate, Batcher(decoders[-1], str), shape)
 
-    timers = {"embedded": embedded()}
-    timers["generate"] = lambda turn: seconds(
-        lambda: generate_with_transformers(plain, shape, turn)
-    )
+    timers = {"embedded": embedded(), "generate": partial(generate_with_transformers, plain, shape)}
     if ON_GPU:
         timers["without_graphs"] = embedded(cuda_graphs=False)
     with vllm_timer(vllm, plain, shape) if vllm else nullcontext() as timer:
         timers |= {"vllm": timer} if vllm else {}
-        _, *times = ({name: timer(n) for name, timer in timers.items()} for n in range(turns + 1))
+        _, *times = ({name: f(lengths, n) for name, f in timers.items()} for n in range(turns + 1))
+    embedded_s = median(t["embedded"] for t in times)
     return {
         "used_cuda_graphs": decoders[0].uses_graphs,  # not if a capture failed
-        "embedded_tokens_per_s": round(
-            GROUPS * SIBLINGS * count / median(t["embedded"] for t in times)
-        ),
+        "embedded_tokens_per_s": round(GROUPS * sum(lengths) / embedded_s),
         **{
             f"times_as_fast_as_{name}": round(median(t[name] / t["embedded"] for t in times), 2)
             for name in list(timers)[1:]
@@ -237,26 +231,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="1.5b" if ON_GPU else "tiny")
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--no-tests", action="store_true")
+    parser.add_argument("--checkpointed-layers", type=int, help="by default all, on a GPU")
+    parser.add_argument("--long-tailed", action="store_true", help="the engine's response lengths")
     parser.add_argument("--profile", action="store_true", help="the trainer, by operator")
     parser.add_argument("--vllm", metavar="PYTHON")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        return serve_vllm(args.shape, args.serve)
+        serve_vllm(args.shape, args.serve)
+        return
     report = {"device": torch.cuda.get_device_name() if ON_GPU else "cpu", "shape": args.shape}
-    if not args.no_tests:
-        chosen = ["-m", "gpu"] if ON_GPU else ["-k", "qwen2"]
-        files = [f"tests/test_{name}.py" for name in ("gradients", "engine")]
-        command = [sys.executable, "-m", "pytest", "-q", *chosen, *files]
-        report["parity_tests_pass"] = (
-            subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode == 0
-        )
     print(json.dumps(report), flush=True)
-    print(json.dumps(measure_trainer(args.shape, args.turns, args.profile)), flush=True)
-    print(json.dumps(measure_engines(args.shape, args.turns, args.vllm)))
-    return 0 if report.get("parity_tests_pass", True) else 1
+    trainer = measure_trainer(args.shape, args.turns, args.profile, args.checkpointed_layers)
+    print(json.dumps(trainer), flush=True)
+    gc.collect()  # the trainer's memory, which the engine's cache is about to need
+    lengths = response_lengths(args.shape, args.long_tailed)
+    print(json.dumps(measure_engines(args.shape, args.turns, args.vllm, lengths)))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
