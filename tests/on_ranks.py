@@ -9,8 +9,10 @@ import multiprocessing
 import pickle
 import sys
 import tempfile
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import peft  # noqa: F401
 import reference
@@ -19,6 +21,8 @@ import torch.distributed as dist
 from tiny import make_model
 from transformers import AutoModelForCausalLM
 
+from xdapo.config import Model
+from xdapo.kernels import selection
 from xdapo.model.lora import add_adapters
 from xdapo.train.dealer import Dealer
 from xdapo.train.ranks import Ranks
@@ -46,6 +50,12 @@ def handed_on(case, worker, folder):
     return saved, state()
 
 
+def _failing_checks():
+    return patch.object(
+        selection, "check_kernel", lambda name, *_: selection.Check(name, False, "")
+    )
+
+
 def run_case(case, rank, device, shared):
     config, count = case["config"], case["ranks"]
     with torch.device("meta" if rank else "cpu"):
@@ -57,7 +67,11 @@ def run_case(case, rank, device, shared):
     size = config.trainer.sequence_parallel
     team = dist.new_subgroups(size)[0] if size > 1 else None
     ranks = Ranks(device, rank, count, team)
-    worker = TrainWorker(model, config.trainer, config.loss, case["dtype"], ranks)
+    settings = Model(kernels=case["kernels"])
+    with _failing_checks() if rank == case["fails_on"] else nullcontext():
+        worker = TrainWorker(
+            model, config.trainer, config.loss, case["dtype"], ranks, settings=settings
+        )
     masters, step, updates = worker.optimizer.masters, worker.optimizer.step, []
 
     def whole(tensors):
@@ -81,6 +95,7 @@ def run_case(case, rank, device, shared):
         "updates": updates,
         "metrics": step_metrics(stats[::size]),
         "packs": [[len(p.samples) for packs in hand for p in packs or ()] for hand in hands],
+        "kernels": worker.policy.kernels.names,
         "held": sum(master.to_local().untyped_storage().nbytes() for master in masters),
         "weights": whole(masters),
         "exported": exported,

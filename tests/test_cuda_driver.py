@@ -34,8 +34,15 @@ def test_an_old_driver_is_named_with_the_way_out(driver, capsys):
 
 
 def test_the_sizing_notice_blames_the_driver(driver):
+    driver("550.54.15")
     size = load_config(CONFIGS / "dapo_math_async.py").size
-    assert size.startswith("small size, because the NVIDIA driver is too old")
+    assert size.startswith("small size, because the NVIDIA driver (550.54.15) is too old")
+
+
+def test_a_driver_of_unknown_version_is_only_suspected(driver, capsys):
+    assert train("resources.device=auto") == 2
+    message = " ".join(capsys.readouterr().err.split())
+    assert "is probably too old" in message and "torch.cuda.init()" in message
 
 
 def test_a_driver_that_is_new_enough_is_not_blamed(driver, monkeypatch):

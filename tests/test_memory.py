@@ -208,7 +208,7 @@ def test_more_than_a_third_train_if_a_third_would_not_fit(check):
             PAPER,
             LARGE,
             "resources.nodes=16 engine=vllm engine.tensor_parallel=1 engine.memory_fraction=0.8",
-            "vLLM cannot start: its weights and one request take 71.4 GB, and its budget is 68",
+            "vLLM cannot start: its weights and one request take 71.4 GB",
             "engine.tensor_parallel=auto",
         ),
         (ASYNC, MOE, "", "while training", "engine=vllm"),
@@ -246,6 +246,20 @@ def test_vllms_own_arguments_about_memory_count(check):
     assert result.memory["fits"]
     assert parts["one_request_cache"] == pytest.approx(usual["one_request_cache"] / 2, rel=0.01)
     assert parts["one_request_cache"] + parts["further_cache"] == pytest.approx(10, rel=0.01)
+
+
+def test_a_budget_with_no_room_for_vllms_activations_does_not_fit_but_is_only_warned(check):
+    arguments = "engine=vllm", "engine.memory_fraction=0.4"
+    result = check("dapo_math_24gb", DENSE, *arguments, gb=40)
+    parts = result.memory["generating_parts_gb"]
+    assert parts["engine_weights"] + parts["one_request_cache"] < 0.4 * 42.5
+    assert (result.status, result.memory["fits"]) == (0, False)
+    assert "vLLM cannot start" in result.notices
+
+
+def test_a_cache_of_a_fixed_size_is_named_as_the_cause(check):
+    result = check(ASYNC, DENSE, "engine=vllm", 'engine.args={"kv_cache_memory_bytes": 9e10}')
+    assert result.status == 2 and "Leave out engine.args.kv_cache_memory_bytes" in result.notices
 
 
 @pytest.mark.parametrize("size", ["0", "-80", "nan", "inf", "80GB", ""])
@@ -342,6 +356,6 @@ def test_auto_outlives_a_change_of_engine_and_is_the_default_on_a_cpu():
         return load_config(CONFIGS / f"{ASYNC}.py", overrides, "full").experiment.engine
 
     vllm = engine("engine=vllm")
-    assert vllm == c.VLLM(memory_fraction="auto", tensor_parallel="auto")
+    assert vllm == c.VLLM(max_requests=2048, memory_fraction="auto", tensor_parallel="auto")
     assert (vllm.resolved_memory_fraction, vllm.resolved_tensor_parallel) == (0.6, 1)
     assert engine().resolved_memory_fraction == 0.5

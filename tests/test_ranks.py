@@ -29,6 +29,8 @@ def case(ranks, model="llama", pick=lambda groups: groups, changes=None, **train
         add_routes(groups, with_shifted_routers(make_model(model)))
     return {
         "lora": trainer.pop("lora", None),
+        "kernels": trainer.pop("kernels", "auto"),
+        "fails_on": trainer.pop("fails_on", None),  # the rank whose kernels fail their checks
         "ranks": ranks,
         "model": model,
         "changes": changes,
@@ -64,6 +66,7 @@ EXACT = {
     "team_of_two": case(2, sequence_parallel=2),
     "team_of_two_sliding": case(2, "qwen3_mixed_sliding", sequence_parallel=2, pack_tokens=999),
     "team_of_two_eager": case(2, sequence_parallel=2, loss=c.PolicyLoss(mode="eager"), **LONE),
+    "team_with_a_failed_kernel": case(2, sequence_parallel=2, checkpointed_layers=0, fails_on=1),
     "two_teams_of_two": case(4, sequence_parallel=2, activation_checkpointing=False),
     "two_teams_one_empty": case(4, sequence_parallel=2, **LONE),
     "team_larger_than_its_key_heads": case(4, sequence_parallel=4),
@@ -169,6 +172,19 @@ def test_lora_holds_a_bf16_base_under_fp32_adapters(result):
     reference.check_updates(
         start.float(), case["groups"], case["config"], ours["updates"], ours["metrics"], 0.1, frozen
     )
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there, the test under NCCL has the kernels")
+def test_gradients_through_the_fused_kernels_are_the_references(tmp_path):
+    cases = {
+        "team": case(2, "qwen3_moe", routing_replay=True, sequence_parallel=2, kernels="fused"),
+        "lora": case(2, lora=c.LoRA(rank=3), updates=2, kernels="fused"),
+    }
+    result = run_on_ranks(cases, "cpu", tmp_path)
+    for name in cases:
+        assert result(name)["kernels"] > {"head", "rms_norm", "rotary"}
+        check_gradients(cases[name], result(name), 1e-4)
 
 
 @pytest.mark.gpu(2)

@@ -1,11 +1,14 @@
 """The comparison of kernels, the probe of the whole model, and what runs when either fails."""
 
 import pytest
+import reference
 import torch
-from test_gradients import experiment, make_worker, plain_varlen
-from tiny import FAST, PLAIN, make_model
+from test_gradients import batch, expected_gradient, experiment, make_worker, plain_varlen, train
+from tiny import FAST, PLAIN, UNEVEN, make_model
 
 from xdapo import config as c
+from xdapo.engine import embedded
+from xdapo.engine.decoders import PlainDecoder
 from xdapo.errors import InputError
 from xdapo.kernels import selection
 from xdapo.kernels.catalog import Shapes
@@ -13,6 +16,7 @@ from xdapo.kernels.compare import compare
 from xdapo.kernels.cpu import training
 from xdapo.kernels.fallback import choose_path
 from xdapo.kernels.selection import Check, Kernels, check_kernel, select_kernels
+from xdapo.memory.shape import ModelShape
 from xdapo.model import attention
 from xdapo.model.probe import ProbeFailure
 from xdapo.train.forward import Policy
@@ -91,6 +95,43 @@ def test_the_newest_flash_attention_that_passes_is_used(installed, working, acti
     monkeypatch.setattr(registry, "restore_flash_attention_impl", version.pop)
     selection.enable_flash_attention.__wrapped__(SHAPES, GPU, torch.bfloat16)
     assert (version[-1] if attention._has_flash(GPU, torch.bfloat16) else None) == active
+
+
+def test_plain_kernels_leave_flash_attention_3_alone(monkeypatch):
+    monkeypatch.setattr(
+        selection, "enable_flash_attention", selection.enable_flash_attention.__wrapped__
+    )
+    monkeypatch.setattr(selection, "find_spec", lambda _: True)
+    monkeypatch.setattr(selection, "_run_check", lambda name, *_: Check(name, False, "it is wrong"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(attention, "flash_enabled", set())
+    activated = []
+    monkeypatch.setattr(torch.nn.attention, "activate_flash_attention_impl", activated.append)
+    kernels = select_kernels(make_model(), "plain", GPU, torch.bfloat16, [])
+    assert not activated
+    assert kernels.fell_back  # masked attention takes more memory, so all layers are checkpointed
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_keys_of_uneven_shapes_train_packed_and_are_known_to_the_engine(name, monkeypatch, caplog):
+    def varlen(query, key, value, *arguments, **options):
+        assert key.shape == value.shape, "as flash attention does"
+        return plain_varlen(query, key, value, *arguments, **options)
+
+    def on_gpu(user, probe, kernels, _, allowed):
+        return choose_path(user, probe, kernels, GPU, allowed)
+
+    monkeypatch.setattr(attention, "varlen_attn", varlen)
+    monkeypatch.setattr(attention, "flash_enabled", {("cpu", torch.float32)})
+    monkeypatch.setattr(embedded, "choose_path", on_gpu)
+    model = make_model(name)
+    groups = batch(model)
+    worker, _, [(_, gradient)] = train(model, experiment(), groups)
+    expected, _ = expected_gradient(make_model(name), experiment(), groups)
+    assert worker.policy.packs_sequences and reference.relative_error(gradient, expected) < 1e-4
+    assert isinstance(embedded.choose_decoder(make_model(name), c.Embedded(), 64), PlainDecoder)
+    assert "do not all have one shape" in caplog.text
+    assert ModelShape.from_model(model).head_size >= 32
 
 
 @pytest.mark.parametrize("name", FAST)

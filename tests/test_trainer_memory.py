@@ -64,7 +64,7 @@ def test_the_cache_is_emptied_before_the_moments_are_made(monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "empty_cache", lambda: events.append("_moments" in vars(worker.optimizer))
     )
-    worker.policy.register_forward_hook(lambda *_: events.append(vars(worker.optimizer).keys()))
+    worker.policy.register_forward_hook(lambda *_: events.append(set(vars(worker.optimizer))))
     take_step(worker, experiment(), batch(model), 1e-3)
     before, at_first_pack, after = events
     assert not before and "_moments" in at_first_pack and after is True

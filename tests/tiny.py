@@ -67,10 +67,26 @@ RECURRENT = {
     ),
 }
 ALL = FAST | PLAIN | RECURRENT
+# Their keys and values differ in shape: from each other, or from layer to layer.
+UNEVEN = {
+    "deepseek_v3": (
+        "deepseek_v3",
+        {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "v_head_dim": 8},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "head_dim": 16,
+            "global_head_dim": 32,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "hidden_size_per_layer_input": 8,
+        },
+    ),
+}
 
 
 def make_model(name="llama", seed=0, **changes):
-    model_type, own = (ALL | MOE)[name]
+    model_type, own = (ALL | MOE | UNEVEN)[name]
     shape = {
         "vocab_size": VOCABULARY,
         "hidden_size": 32,

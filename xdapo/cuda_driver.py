@@ -25,27 +25,33 @@ def driver_problem() -> str | None:
     # The count comes from NVML, which works with any driver.
     if not torch.cuda.device_count() or torch.cuda.is_available():
         return None
-    version, needed = driver_version(), _oldest_driver()
+    version, is_old = driver_version(), _is_too_old()
     driver = f"the NVIDIA driver ({version})" if version else "the NVIDIA driver"
     cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CUDA"
-    if version and needed and int(version.partition(".")[0]) >= needed:
+    if is_old is False:
         return f"torch's {cuda} does not start, although {driver} is new enough for it"
-    return f"{driver} is too old for the {cuda} that torch was built with"
+    verb = "is" if is_old else "is probably"
+    return f"{driver} {verb} too old for the {cuda} that torch was built with"
 
 
 def require_working_driver() -> None:
     """Raises an InputError that says what to do if torch sees GPUs that it cannot use."""
     if not (problem := driver_problem()):
         return
-    needed = _oldest_driver()
-    update = f"Update the driver to {needed} or newer" if needed else "Update the driver"
-    if "too old" in problem:
-        advice = f"{update}, or install a build of torch for the CUDA version that nvidia-smi shows"
-    else:
-        advice = '`python -c "import torch; torch.cuda.init()"` prints the cause'
-    raise InputError(
-        f"this machine has a GPU, but {problem}. {advice}. resources.device=cpu runs without it"
-    )
+    needed, is_old = _oldest_driver(), _is_too_old()
+    sentences = [f"this machine has a GPU, but {problem}"]
+    if not is_old:
+        sentences.append('`python -c "import torch; torch.cuda.init()"` prints the cause')
+    if is_old is not False:
+        update = f"Update the driver to {needed} or newer" if needed else "Update the driver"
+        sentences.append(f"{update}, or install torch for the CUDA version that nvidia-smi shows")
+    raise InputError(". ".join([*sentences, "resources.device=cpu runs without it"]))
+
+
+def _is_too_old() -> bool | None:
+    """Returns None if the driver's version, or the one that torch needs, is unknown."""
+    version, needed = driver_version(), _oldest_driver()
+    return int(version.partition(".")[0]) < needed if version and needed else None
 
 
 def _oldest_driver() -> int | None:

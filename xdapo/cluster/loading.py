@@ -8,6 +8,7 @@ import torch
 from xdapo.cluster.link import Link
 from xdapo.cluster.remote_trainer import RemoteTrainer
 from xdapo.cluster.replica import Replica
+from xdapo.config import Embedded
 from xdapo.engine.protocol import Request, Sampling
 from xdapo.errors import RunError
 from xdapo.model.checksum import Checksums
@@ -85,6 +86,9 @@ async def _probe(plan: Plan, trainer: RemoteTrainer, replicas: list[Replica]) ->
             samples[replica] = Sample(0, prompt, rollout, advantage=0.0, share=0.0)
     if not samples:
         return None
+    if plan.placement.is_colocated and isinstance(plan.experiment.engine, Embedded):
+        # Its cache took most of the free memory, and comes back with the next request.
+        await asyncio.gather(*(replica.attempt("sleep") for replica in samples))
     scores = (await trainer.logprobs(Pack(list(samples.values())))).reshape(-1, count)
     gaps = []
     is_quantized = plan.experiment.engine.quantization

@@ -9,7 +9,6 @@ from xdapo.config import Experiment
 from xdapo.data.locate import is_on_hub, locate
 from xdapo.errors import InputError
 from xdapo.memory.gpu import Gpu
-from xdapo.report.folder import RunFolder
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,14 +27,13 @@ def run(arguments: Namespace) -> None:
     config = load(arguments, ("full", "--gpu-gb is given") if gpu else None)
     from xdapo.checkup import as_text, make_report
     from xdapo.plan import make_plan
-    from xdapo.resume.start import saved_steps
 
     if arguments.download:  # first: a machine with a network often lacks the run's devices
         _download(config.experiment)
     plan = make_plan(config.experiment, gpu=gpu)
     report = make_report(plan)
     print(json.dumps(report) if arguments.json else as_text(report), flush=True)
-    plan.check_memory(may_refuse=bool(gpu) and not saved_steps(RunFolder(config).path))
+    plan.check_memory(may_refuse=bool(gpu))
 
 
 def _gpu(text: str) -> Gpu:

@@ -77,7 +77,7 @@ def _kept_of_engine(old: dict[str, Any], kind: str) -> dict[str, Any]:
     # Quantization decides what is learnt, so it must not go with the old engine unnoticed.
     kept = {"quantization": old["quantization"]}
     if old["memory_fraction"] == "auto":  # unlike a number, it means the same for both kinds
-        kept["memory_fraction"] = "auto"
+        kept |= {"memory_fraction": "auto", "max_requests": old["max_requests"]}
         if kind == "vllm":
             kept["tensor_parallel"] = "auto"
     return kept

@@ -14,6 +14,7 @@ from xdapo.doctor.machine import Outcome, Target
 from xdapo.doctor.parity import start_trainer
 from xdapo.doctor.workloads import QWEN_1_5B, TINY, Sizes, model_config, random_model
 from xdapo.engine.batcher import Batcher
+from xdapo.engine.decoders import BatchedDecoder
 from xdapo.engine.embedded import choose_decoder
 from xdapo.memory.shape import ModelShape
 from xdapo.memory.trainer import TrainerMemory
@@ -39,23 +40,34 @@ _GENERATED = {"cuda": (32, [16, 32, 32, 64] * 3 + [64, 128, 128, 256]), "cpu": (
 class _Workload:
     target: Target
     sizes: Sizes
+    shape: ModelShape
     trainer: Trainer
 
     @classmethod
     def choose(cls, target: Target) -> Self:
-        on_gpu = target.device.type == "cuda"
-        room = 0.8 * torch.cuda.mem_get_info(target.device)[0] if on_gpu else 0
-        choices = [
-            cls(target, sizes, Trainer(pack_tokens=tokens))
-            for sizes, tokens in (_ON_GPU if on_gpu else [_ON_CPU])
-        ]
+        """Returns the largest that fits, with as few checkpointed layers as a run would take."""
+        if target.device.type != "cuda":
+            return cls._of(target, *_ON_CPU)[-1]
+        room = 0.8 * torch.cuda.mem_get_info(target.device)[0]
+        choices = [choice for each in _ON_GPU for choice in cls._of(target, *each)]
         return next((choice for choice in choices if choice.estimate() < room), choices[-1])
 
+    @classmethod
+    def _of(cls, target: Target, sizes: Sizes, tokens: int) -> list[Self]:
+        shape = ModelShape.from_config(model_config(sizes))
+        fewest = 0 if target.dtype == torch.bfloat16 else shape.layers
+        return [
+            cls(target, sizes, shape, Trainer(pack_tokens=tokens, checkpointed_layers=count))
+            for count in range(fewest, shape.layers + 1)
+        ]
+
     def estimate(self) -> float:
-        shape = ModelShape.from_config(model_config(self.sizes))
-        fused = self.target.settings.kernels == "fused"
         memory = TrainerMemory(
-            shape=shape, trainer=self.trainer, loss=_LOSS, dtype=self.target.dtype, fused=fused
+            shape=self.shape,
+            trainer=self.trainer,
+            loss=_LOSS,
+            dtype=self.target.dtype,
+            fused=self.target.settings.kernels == "fused",
         )
         return sum(memory.training().values())
 
@@ -69,9 +81,11 @@ class _Workload:
         return model, start_trainer(model, self.trainer, _LOSS, self.target), packs
 
     def __str__(self) -> str:
-        size = ModelShape.from_config(model_config(self.sizes)).parameters
         dtype = str(self.target.dtype).removeprefix("torch.")
-        return f"{size / 1e6:,.1f}M parameters in {dtype}, packs of {self.trainer.pack_tokens:,}"
+        return (
+            f"{self.shape.parameters / 1e6:,.1f}M parameters in {dtype}, packs of "
+            f"{self.trainer.pack_tokens:,}, {self.trainer.checkpointed_layers} layers checkpointed"
+        )
 
 
 def check_memory(target: Target) -> Outcome:
@@ -110,10 +124,12 @@ def check_speed(target: Target) -> Outcome:
 
     count, lengths = _GENERATED[target.device.type]
     config = Embedded(max_requests=count * len(lengths), memory_fraction=0.5)
-    batcher = Batcher(choose_decoder(model, config, 512, settings=target.settings), str)
+    decoder = choose_decoder(model, config, 512, settings=target.settings)
+    batcher = Batcher(decoder, str)
     prompts = [workloads.random_ids(workload.sizes, 100, seed) for seed in range(count)]
     workloads.generate(batcher, prompts, lengths)
-    started = time.perf_counter()
+    started = time.perf_counter()  # with a new cache and new graphs, as after each step of a run
     workloads.generate(batcher, prompts, lengths)
     rate = count * sum(lengths) / (time.perf_counter() - started)
-    return True, f"{detail}; generation {rate:,.0f} tokens/s ({workload})"
+    detail += f"; generation {rate:,.0f} tokens/s ({workload})"
+    return isinstance(decoder, BatchedDecoder), detail

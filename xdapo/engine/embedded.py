@@ -1,5 +1,6 @@
 """Chooses how the embedded engine runs a transformers model."""
 
+import logging
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from xdapo.kernels.selection import Kernels, select_kernels
 from xdapo.model.probe import ProbeFailure, probe
 from xdapo.model.routing import expert_blocks
 from xdapo.rollout import Ids
+
+log = logging.getLogger(__name__)
 
 
 def choose_decoder(
@@ -53,5 +56,8 @@ def choose_decoder(
     decoder = batched(kernels, config.max_requests, max_length, fraction, records_routes)
     # A graph cannot follow what the data decide: which experts run, or plain attention's buckets.
     is_static = "paged_attention" in kernels.names and not expert_blocks(model)
-    decoder.uses_graphs = config.cuda_graphs and device.type == "cuda" and is_static
+    wants_graphs = config.cuda_graphs and device.type == "cuda"
+    decoder.uses_graphs = wants_graphs and is_static
+    if wants_graphs and not is_static:
+        log.info("no CUDA graphs: they need a dense model and the paged attention kernel")
     return decoder

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xdapo.engine.pages import Indices, PageTable
 from xdapo.errors import RunError
-from xdapo.model.trunk import key_shape
+from xdapo.model.trunk import UnsupportedModelError, key_shape
 
 _COPY_BYTES = 2**27  # bounds the temporary tensor of a copy of pages
 
@@ -42,6 +42,8 @@ class KVCache:
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
         """Stores a token's key and value in each slot."""
         for cache, new in zip(self.layers[layer], (key, value), strict=True):
+            if new.shape[1:] != cache.shape[2:]:
+                raise UnsupportedModelError("its keys and values do not all have one shape")
             cache.flatten(0, 1)[slots] = new
 
     def copy_pages(self, sources: Indices, targets: Indices) -> None:

@@ -19,7 +19,7 @@ from xdapo.model.routing import compact, expert_blocks
 from xdapo.model.source import ModelSource
 
 _DRAIN_STEPS = 4  # more than vLLM keeps in flight
-_STEP_TOKENS = {True: 16384, False: 2048}  # by whether on a GPU; prefills share it with decoding
+GPU_STEP_TOKENS, _CPU_STEP_TOKENS = 16384, 2048  # prefills share them with decoding
 _CPU_CACHE_BYTES = 1 << 30
 
 
@@ -27,9 +27,8 @@ def engine_arguments(setup: EngineSetup, model: ModelSource) -> dict[str, Any]:
     config = setup.config
     assert isinstance(config, VLLM)
     defaults: dict[str, Any] = {"disable_log_stats": True}
-    defaults["max_num_batched_tokens"] = max(
-        _STEP_TOKENS[setup.on_gpu], config.max_requests, setup.max_length
-    )
+    step_tokens = GPU_STEP_TOKENS if setup.on_gpu else _CPU_STEP_TOKENS
+    defaults["max_num_batched_tokens"] = max(step_tokens, config.max_requests, setup.max_length)
     if not setup.on_gpu:
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         # After part of a prefill vLLM rewinds the request's generator, which a CPU's cannot do.

@@ -15,7 +15,7 @@ from xdapo.model.attention import PackedAttention
 from xdapo.model.layout import lay_out
 from xdapo.model.logprobs import score_logits
 from xdapo.model.paged_attention import example_inputs, paged_attention
-from xdapo.model.trunk import key_shape
+from xdapo.model.trunk import key_shape, largest_size
 
 # A fast operation, its plain form, and the arguments of both.
 Case = tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]
@@ -42,18 +42,18 @@ class Shapes:
     @classmethod
     def of(cls, config: Any) -> Self:
         config = config.get_text_config()
-        inner = getattr(config, "intermediate_size", None) or config.hidden_size
+        inner = largest_size(config, "intermediate_size") or config.hidden_size
         key_heads, head_size = key_shape(config)
         return cls(
             hidden=config.hidden_size,
-            inner=inner if isinstance(inner, int) else inner[0],
-            heads=config.num_attention_heads,
+            inner=inner,
+            heads=largest_size(config, "num_attention_heads"),
             key_heads=key_heads,
             head_size=head_size,
             vocabulary=config.vocab_size,
             epsilon=getattr(config, "rms_norm_eps", 1e-6),
-            top_k=getattr(config, "num_experts_per_tok", None) or 2,
-            expert_size=getattr(config, "moe_intermediate_size", None) or inner,
+            top_k=largest_size(config, "num_experts_per_tok") or 2,
+            expert_size=largest_size(config, "moe_intermediate_size") or inner,
         )
 
 

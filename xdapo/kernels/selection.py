@@ -19,6 +19,7 @@ from xdapo.kernels.cuda.modules import fusable_modules, fused_forwards
 from xdapo.kernels.forwards import Forwards
 from xdapo.model import attention
 from xdapo.model.paged_attention import DecodeAttention, paged_attention
+from xdapo.model.trunk import largest_size
 
 _IN_TRITON = {"head", "paged_attention"}
 _NOT_FUSED = {"cpu_layers"}
@@ -84,11 +85,12 @@ def select_kernels(
         names += sorted(set(fusable_modules(model).values()))
     else:
         names = [name for name in names if name in _NOT_FUSED and mode == "auto"]
-    if not hasattr(model.config.get_text_config(), "num_attention_heads"):
+    if not largest_size(model.config.get_text_config(), "num_attention_heads"):
         return Kernels()  # it has no attention, and runs its own forward pass
     shapes = Shapes.of(model.config)
     checks = [check_kernel(name, shapes, device, dtype) for name in names]
-    for check in [*checks, *enable_flash_attention(shapes, device, dtype)]:
+    flash = enable_flash_attention(shapes, device, dtype, may_use_3=mode != "plain")
+    for check in [*checks, *flash]:
         if not check.ok:
             log.warning(
                 "the %s kernel failed its check, so a slower form runs in its place: %s",
@@ -96,7 +98,7 @@ def select_kernels(
                 check.detail,
             )
     passed = frozenset(check.name for check in checks if check.ok)
-    return Kernels(passed, fell_back=len(passed) < len(checks))
+    return Kernels(passed, fell_back=not all(check.ok for check in [*checks, *flash[-1:]]))
 
 
 def _run_check(name: str, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> Check:
@@ -121,7 +123,9 @@ def check_kernel(name: str, shapes: Shapes, device: torch.device, dtype: torch.d
 
 
 @cache
-def enable_flash_attention(shapes: Shapes, device: torch.device, dtype: torch.dtype) -> list[Check]:
+def enable_flash_attention(
+    shapes: Shapes, device: torch.device, dtype: torch.dtype, may_use_3: bool = True
+) -> list[Check]:
     """Turns on the newest flash attention that passes its check, and returns the checks made."""
     if device.type != "cuda" or dtype != torch.bfloat16:
         return []
@@ -129,7 +133,7 @@ def enable_flash_attention(shapes: Shapes, device: torch.device, dtype: torch.dt
     if generation < 8:
         return []
     checks = []
-    if generation == 9 and find_spec("flash_attn_interface"):
+    if may_use_3 and generation == 9 and find_spec("flash_attn_interface"):
         checks.append(_check_flash_attention_3(shapes, device, dtype))
     if not (checks and checks[0].ok):
         checks.append(_run_check("flash_attention", shapes, device, dtype))

@@ -7,11 +7,13 @@ import torch
 
 from xdapo.cluster.placement import Placement, place
 from xdapo.config import VLLM, Experiment
+from xdapo.engine.vllm import GPU_STEP_TOKENS
 from xdapo.memory.gpu import GB, Gpu
 from xdapo.memory.shape import ModelShape
 from xdapo.memory.trainer import Parts, TrainerMemory
 
 _GIB = 2**30
+_LOGIT_BYTES = 16  # sampling holds about four copies in fp32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +55,12 @@ class MemoryEstimate:
 
     @property
     def engine_minimum(self) -> float:
-        """The engine's weights and the cache of one request, without which it cannot start."""
+        """What the engine cannot start without: weights, one request's cache, and activations."""
+        return self.weights_and_request + self.generating.get("engine_activations", 0)
+
+    @property
+    def weights_and_request(self) -> float:
+        """The part of the engine's minimum that is exact."""
         return self.generating.get("engine_weights", 0) + self.generating["one_request_cache"]
 
     @property
@@ -89,11 +96,12 @@ def estimate_memory(experiment: Experiment, inputs: MemoryInputs) -> MemoryEstim
     request = generating["one_request_cache"] = _request_cache(experiment, inputs)
     budget = None
     if isinstance(engine, VLLM) and inputs.gpu:  # it takes its whole budget, whatever it needs
-        weights = generating["engine_weights"]
+        generating["engine_activations"] = _vllm_activations(engine, inputs)
+        fixed = generating["engine_weights"] + generating["engine_activations"]
         budget = engine.resolved_memory_fraction * inputs.gpu.total
         if cache := _number(engine, "kv_cache_memory_bytes"):  # vLLM then ignores the fraction
-            budget = weights + cache
-        generating["further_cache"] = max(budget - weights - request, 0.0)
+            budget = fixed + cache
+        generating["further_cache"] = max(budget - fixed - request, 0.0)
 
     if inputs.on_gpu:
         available = inputs.gpu.usable if inputs.gpu else None
@@ -149,6 +157,15 @@ def _engine_weights(experiment: Experiment, inputs: MemoryInputs) -> float:
         return size
     offloaded = _number(engine, "cpu_offload_gb") * _GIB
     return max(size / engine.resolved_tensor_parallel - offloaded, 0.0)
+
+
+def _vllm_activations(engine: VLLM, inputs: MemoryInputs) -> float:
+    """Returns what vLLM sets aside for its largest forward pass, and for sampling all rows."""
+    shape = inputs.shape
+    tokens = _number(engine, "max_num_batched_tokens") or max(GPU_STEP_TOKENS, inputs.max_length)
+    each = 3 * shape.mlp_size / engine.resolved_tensor_parallel + 4 * shape.hidden
+    logits = engine.max_requests * shape.vocabulary * _LOGIT_BYTES
+    return tokens * each * inputs.dtype.itemsize + logits
 
 
 def _request_cache(experiment: Experiment, inputs: MemoryInputs) -> float:

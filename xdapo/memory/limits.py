@@ -1,6 +1,7 @@
 """Warns of a run that is estimated not to fit, and refuses one that is far from fitting."""
 
 import logging
+import math
 
 from xdapo.config import Experiment
 from xdapo.errors import InputError
@@ -31,9 +32,12 @@ def check_memory(
         advice = "Any one of these would make it fit: " + ", or ".join(remedies)
     elif remedies:
         advice = f"This would make it fit: {remedies[0]}"
+    elif "kv_cache_memory_bytes" in getattr(requested.engine, "args", ()):
+        advice = "Leave out engine.args.kv_cache_memory_bytes, which overrules memory_fraction"
     else:
         advice = "It needs a smaller model, shorter sequences or larger GPUs"
-    is_hopeless = estimate.peak > _MARGIN * estimate.available or not estimate.vllm_starts
+    is_hopeless = estimate.peak > _MARGIN * estimate.available
+    is_hopeless |= estimate.weights_and_request > (estimate.vllm_budget or math.inf)
     if is_hopeless and may_refuse and requested.resources.check_memory:
         raise InputError(
             f"by estimate {message}. {advice} (resources.check_memory=false starts it as it is)"
@@ -53,7 +57,8 @@ def _shortages(estimate: MemoryEstimate, available: float) -> list[str]:
     if not estimate.vllm_starts:
         shortages.append(
             f"vLLM cannot start: its weights and one request take "
-            f"{in_gb(estimate.engine_minimum):g} GB, and its budget is "
+            f"{in_gb(estimate.weights_and_request):g} GB, its activations about "
+            f"{in_gb(estimate.generating['engine_activations']):g} GB, and its budget is "
             f"{in_gb(estimate.vllm_budget or 0):g} GB"
         )
     return shortages

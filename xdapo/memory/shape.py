@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from xdapo.config import LoRA
 from xdapo.errors import InputError
 from xdapo.model.lora import target_layers
-from xdapo.model.trunk import decoder_layers, key_shape
+from xdapo.model.trunk import decoder_layers, key_shape, largest_size
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,16 @@ class ModelShape:
             root, layer = parameters - sum(by_layer), max(by_layer)
         else:  # FSDP finds no layers to gather one by one
             root, layer = parameters, 0
-        heads = _size(config, "num_attention_heads")
+        heads = largest_size(config, "num_attention_heads")
         kv_heads, head_size = key_shape(config) if heads else (0, 0)
         recurrent = list(getattr(config, "layer_types", None) or ()).count("linear_attention")
-        latent = _size(config, "kv_lora_rank")
-        active = _size(config, "num_experts_per_tok")
-        mlp = _size(config, "intermediate_size") or 4 * hidden
+        latent = largest_size(config, "kv_lora_rank")
+        active = largest_size(config, "num_experts_per_tok")
+        mlp = largest_size(config, "intermediate_size") or 4 * hidden
         if active:
-            expert = _size(config, "moe_intermediate_size") or mlp
-            mlp = expert * (active + _size(config, "n_shared_experts"))
-            mlp += _size(config, "shared_expert_intermediate_size")
+            expert = largest_size(config, "moe_intermediate_size") or mlp
+            mlp = expert * (active + largest_size(config, "n_shared_experts"))
+            mlp += largest_size(config, "shared_expert_intermediate_size")
         adapter_sizes: Counter[str] = Counter()
         with suppress(InputError):  # a model with nothing to adapt
             for name, linear in target_layers(model, LoRA()).items():
@@ -79,7 +79,7 @@ class ModelShape:
             kv_heads=kv_heads,
             head_size=head_size,
             has_qk_norm=any(name.endswith(".q_norm") for name, _ in model.named_modules()),
-            latent_size=latent + _size(config, "qk_rope_head_dim") if latent else 0,
+            latent_size=latent + largest_size(config, "qk_rope_head_dim") if latent else 0,
             mlp_size=mlp,
             active_experts=active,
             adapter_sizes=dict(adapter_sizes),
@@ -95,9 +95,3 @@ class ModelShape:
 
 def _count(module: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _size(config: Any, name: str) -> int:
-    """Returns 0 for a size that the config lacks, and the largest of one given for each layer."""
-    value = getattr(config, name, None) or 0
-    return int(max(value) if isinstance(value, list | tuple) else value)

@@ -16,6 +16,7 @@ from xdapo.model.layout import Layout, Places
 from xdapo.model.trunk import Attention, run_trunk
 
 KEYS_PER_TOKEN = 2  # how many key rows attention may gather at once, for each token of a pack
+_MAX_FLASH_HEAD_SIZE = 256
 _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 # Where flash attention has passed its check. Like torch's choice of a version, it is process-wide.
@@ -50,7 +51,8 @@ class PackedAttention:
         scale: float,
         window: int | None,
     ) -> Tensor:
-        uses_flash = _has_flash(query.device, query.dtype)
+        suits_flash = query.shape[-1] == value.shape[-1] <= _MAX_FLASH_HEAD_SIZE
+        uses_flash = suits_flash and _has_flash(query.device, query.dtype)
         attend = Segments.flash_attention if uses_flash else Segments.masked_attention
         if len(self.slices) == 1:
             return attend(self.slices[0], query, key, value, scale, window)

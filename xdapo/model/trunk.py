@@ -55,11 +55,24 @@ def run_plain(
     return model(input_ids=ids[None], logits_to_keep=keep, **arguments)
 
 
+def layer_configs(config: Any) -> list[Any]:
+    """Returns a text config for each layer. They differ in some models, such as Gemma 4."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * getattr(config, "num_hidden_layers", 1)
+
+
+def largest_size(config: Any, name: str) -> int:
+    """Returns a size in a text config: the largest if layers differ, and 0 if it has none."""
+    values = [getattr(layer, name, None) or 0 for layer in layer_configs(config)]
+    return int(max(max(value) if isinstance(value, list | tuple) else value for value in values))
+
+
 def key_shape(config: Any) -> tuple[int, int]:
-    """A token's key in one layer: its heads, and their size."""
-    heads = config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return getattr(config, "num_key_value_heads", None) or heads, size
+    """Returns the heads of a token's key in one layer, and their size."""
+    heads = largest_size(config, "num_attention_heads")
+    size = largest_size(config, "head_dim") or config.hidden_size // heads
+    return largest_size(config, "num_key_value_heads") or heads, size
 
 
 def transformers_class(module: nn.Module) -> str:
@@ -102,10 +115,15 @@ def _select(model: Any, name: str | None) -> None:
 
 
 def _dispatch(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     asked = [name for name in _UNSUPPORTED if options.get(name) is not None]
-    if asked or mask is not None:
+    if asked or attention_mask is not None:
         raise UnsupportedModelError(f"its attention uses {asked[0] if asked else 'its own mask'}")
     if "xdapo_attention" not in options:
         raise UnsupportedModelError("its layers do not pass arguments on to attention")

@@ -13,7 +13,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from xdapo.model.routing import expert_blocks
-from xdapo.model.trunk import key_shape
+from xdapo.model.trunk import key_shape, largest_size, layer_configs
 from xdapo.train.packing import Pack
 
 # NVIDIA's figures for dense bf16, in TFLOP/s. The first entry whose words are all in a name counts.
@@ -55,19 +55,22 @@ class FlopCounter:
         used[model.get_input_embeddings().weight] = 0.0  # a look-up, unless the head is tied to it
         used[model.get_output_embeddings().weight] = 1.0
         for block in expert_blocks(model).values():
-            fraction = getattr(config, "num_experts_per_tok", 1) / block.experts.num_experts
+            fraction = (
+                largest_size(config, "num_experts_per_tok") or 1
+            ) / block.experts.num_experts
             used |= dict.fromkeys(block.experts.parameters(), fraction)
         self._per_token = sum(
             w.numel() * n * (6 if w.requires_grad else 4) for w, n in used.items()
         )
 
         self._per_pair: Counter[int | None] = Counter()  # of a query and a key, by sliding window
-        if hasattr(config, "num_attention_heads"):
-            window = getattr(config, "sliding_window", None)
-            every = ["sliding_attention"] * config.num_hidden_layers
-            for kind in getattr(config, "layer_types", None) or every:
+        if largest_size(config, "num_attention_heads"):
+            layers = layer_configs(config)
+            kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)
+            for layer, kind in zip(layers, kinds, strict=False):
                 if kind != "linear_attention":
-                    width = config.num_attention_heads * key_shape(config)[1]
+                    width = largest_size(layer, "num_attention_heads") * key_shape(layer)[1]
+                    window = largest_size(layer, "sliding_window") or None
                     self._per_pair[window if kind == "sliding_attention" else None] += 12 * width
 
     def count(self, pack: Pack) -> float:

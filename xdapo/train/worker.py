@@ -116,7 +116,8 @@ class TrainWorker:
         count = self._config.checkpointed_layers
         if count is None or count >= len(self._checkpointed):
             return
-        if self.policy.kernels.fell_back:
+        # On all ranks alike, since a layer that runs again repeats its collectives.
+        if self._ranks.any(self.policy.kernels.fell_back):
             log.warning("checkpointing every layer, not %d: plain kernels need more memory", count)
         else:
             del self._checkpointed[count:]
