@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from project import CONFIGS, lines, train, weights
+from tiny import save_model
 
 from xdapo.kernels import selection
 from xdapo.kernels.cuda import layers
@@ -24,8 +25,7 @@ recipe = runpy.run_path({str(CONFIGS / "dapo_math_one_gpu.py")!r})["full"]
 experiment = recipe.replace(judger=is_even)
 """
 SMALL = "steps=2 sampler.prompts=4 sampler.samples=4 sampler.max_tokens=6 overlong.buffer_tokens=2"
-SMALL += " evaluator=none model.kernels=fused model.dtype=bfloat16 trainer.lr=1e-3"
-SMALL += " model.config_overrides.max_position_embeddings=2048"
+SMALL += " evaluator=none model.kernels=fused model.dtype=bfloat16"
 
 
 @pytest.fixture
@@ -53,14 +53,14 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_one_gpu_recipe_trains_through_the_fused_kernels(
-    device, calls, model_dir, monkeypatch, capsys
-):
+def test_the_one_gpu_recipe_trains_through_the_fused_kernels(device, calls, monkeypatch, capsys):
     """It reads DAPO-Math-17k if XDAPO_TEST_DATA has it, and otherwise made-up sums."""
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton does not interpret its kernels beside a GPU")
     if folder := os.environ.get("XDAPO_TEST_DATA"):
         monkeypatch.setenv("DATA_PATH", f"{folder}/dapo_math_17k.parquet")
+    # The interpreter is slow, so responses must end soon.
+    monkeypatch.setenv("MODEL_PATH", save_model("model", eos_bias=3, max_position_embeddings=2048))
     Path("main.py").write_text(CONFIG)
     place = f"resources.device={device}", "engine=embedded"
     assert train(*SMALL.split(), *place, config="main.py") == 0
@@ -72,4 +72,4 @@ def test_the_one_gpu_recipe_trains_through_the_fused_kernels(
     assert [row["train/updates"] for row in rows] == [4, 4]
     assert all(row["train/grad_norm"] > 0 and row["perf/tokens_per_s"] > 0 for row in rows)
     assert rows[0]["mismatch/fresh_abs_mean"] < 0.05
-    assert not weights("runs/dapo_math_one_gpu/hf/final").equal(weights(model_dir))
+    assert not weights("runs/dapo_math_one_gpu/hf/final").equal(weights("model"))

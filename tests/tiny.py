@@ -121,7 +121,7 @@ def make_tokenizer():
     )
 
 
-def save_model(folder, name="llama", dtype=torch.float32, **changes):
+def save_model(folder, name="llama", dtype=torch.float32, eos_bias=1.3, **changes):
     """A model that ends its responses at uneven lengths, and often writes digits."""
     model, tokenizer = make_model(name, tie_word_embeddings=False, **changes), make_tokenizer()
     with torch.no_grad():  # one hidden unit is constant, and its column of the head is a bias
@@ -129,7 +129,7 @@ def save_model(folder, name="llama", dtype=torch.float32, **changes):
         head = model.get_output_embeddings().weight
         head[:, 0] = 0.0
         head[tokenizer.convert_tokens_to_ids(list(string.digits)), 0] = 1.0
-        head[EOS, 0] = 1.3
+        head[EOS, 0] = eos_bias
     model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

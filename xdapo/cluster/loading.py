@@ -88,7 +88,7 @@ async def _probe(plan: Plan, trainer: RemoteTrainer, replicas: list[Replica]) ->
         return None
     if plan.placement.is_colocated and isinstance(plan.experiment.engine, Embedded):
         # Its cache took most of the free memory, and comes back with the next request.
-        await asyncio.gather(*(replica.attempt("sleep") for replica in samples))
+        await asyncio.gather(*(replica.sleep() for replica in samples))
     scores = (await trainer.logprobs(Pack(list(samples.values())))).reshape(-1, count)
     gaps = []
     is_quantized = plan.experiment.engine.quantization

@@ -6,6 +6,7 @@ import torch
 
 from xdapo.config import LoRA, PolicyLoss, Trainer
 from xdapo.memory.shape import ModelShape
+from xdapo.train.moments import SLICE_ELEMENTS
 
 Parts = dict[str, float]  # bytes that are held at one time, by name
 
@@ -14,7 +15,6 @@ FUSED_MODEL_TYPES = frozenset({"llama", "mistral", "mixtral", "qwen2", "qwen3", 
 
 _FP32 = 4  # bytes
 _MOMENTS = 2 * _FP32
-_STREAMED_ELEMENTS = 2 * 2**26  # one slice of the moments is updated while the next one arrives
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class TrainerMemory:
             backward["gathered_weights"] = root * width + layer
             peaks.append({**idle, "gathered_weights": root * (width + reduced)})
         if self.trainer.offload_optimizer:
-            streamed = _MOMENTS * min(self._shard, _STREAMED_ELEMENTS)
+            streamed = _MOMENTS * min(self._shard, SLICE_ELEMENTS)
             peaks.append({**idle, "streamed_moments": streamed})
         return max(peaks, key=lambda parts: sum(parts.values()))
 
@@ -114,11 +114,11 @@ class TrainerMemory:
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         normed = queries + keys if shape.has_qk_norm else 0
         attention = 2 * queries + 4 * keys  # it gathers up to twice the pack's keys and values
-        experts = 2 * shape.active_experts * shape.hidden  # their inputs and their outputs
+        experts = shape.active_experts * shape.hidden  # their inputs; plain ones save outputs too
         if self.fused and shape.model_type in FUSED_MODEL_TYPES:
             return 3 * shape.hidden + normed + attention + 3 * shape.mlp_size + experts
         # A plain norm saves its input in fp32 and its result before and after the weight.
-        return 8 * shape.hidden + 3 * normed + attention + 4 * shape.mlp_size + experts
+        return 8 * shape.hidden + 3 * normed + attention + 4 * shape.mlp_size + 2 * experts
 
     def _head(self) -> float:
         shape, width, rows = self.shape, self.dtype.itemsize, self._tokens
