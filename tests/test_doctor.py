@@ -78,6 +78,8 @@ def test_it_passes_with_the_fused_kernels_and_fails_when_one_is_wrong(report, mo
     into_gradient = head._into_gradient  # as if it forgot which block of the vocabulary it has
     monkeypatch.setattr(head, "_into_gradient", lambda x, _, *rest: into_gradient(x, 0, *rest))
     check_kernel.cache_clear()
+    for name in ("check_memory", "check_speed"):  # they are slow under the interpreter
+        monkeypatch.setattr(speed, name, lambda _: (True, "left out"))
     status, checks = report()
     assert status == 1
     assert [name for name in FUSED if not checks[f"kernel/{name}"]["ok"]] == ["head"]
