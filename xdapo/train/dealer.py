@@ -18,7 +18,7 @@ class Dealer:
     hands: int = 1  # the ranks of a sequence-parallel team share one
 
     def deal(self, batch: Batch) -> list[Hand]:
-        # The plain path keeps whole logits for backward, so it takes one response at a time.
+        # The fallback keeps whole logits for backward, so it takes one response at a time.
         size = self.experiment.trainer.pack_tokens if self.packs_sequences else 0
         updates = [plan_update(part, self.experiment) for part in batch.updates]
         dealt = [
