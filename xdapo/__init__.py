@@ -2,4 +2,6 @@
 
 from xdapo.rollout import Verdict
 
+__version__ = "0.1.0"
+
 __all__ = ["Verdict"]

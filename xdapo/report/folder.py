@@ -13,6 +13,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
+from xdapo import __version__
 from xdapo.config.loading import LoadedConfig
 from xdapo.disk import remove, remove_scratch, write_whole, writing
 from xdapo.errors import InputError
@@ -105,7 +106,7 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "size": self._config.size,
             "overrides": self._config.overrides,
-            "versions": {name: version(name) for name in ("xdapo", "torch", "transformers")},
+            "versions": {"xdapo": __version__} | {n: version(n) for n in ("torch", "transformers")},
             **settings,
         }
         write_whole(self.path / "config.json", [json.dumps(resolved, indent=2).encode() + b"\n"])
