@@ -110,7 +110,7 @@ def test_the_side_that_waits_for_the_other_is_told(
     monkeypatch.setattr(ServingEngine, "interrupt", interrupt)
     monkeypatch.setattr(LocalTrainer, "step", step)
     monkeypatch.setattr("xdapo.cluster.hardware.usable_cores", lambda: 2)
-    monkeypatch.setattr("xdapo.cluster.hardware.place", lambda *a: replace(place(*a), on_ray=False))
+    monkeypatch.setattr("xdapo.plan.place", lambda *a: replace(place(*a), on_ray=False))
     found = warnings_of(capsys, *APART, "steps=4", "filter=none", "sampler.max_tokens=4")
     assert [name for name in found if name.endswith("idle")] == expected
 
