@@ -25,6 +25,7 @@ class WeightLoader:
         self.xdapo_int8 = {f"{name}.weight" for name in layers}
         if layers and self.device.type == "cpu":
             _keep_scales_alive()
+            _give_amx_bf16()
 
     def xdapo_load(self: Any, source: WeightSource) -> Checksums:
         model = self.get_model()
@@ -86,6 +87,19 @@ def _keep_scales_alive() -> None:
         return kernel
 
     operations.create_onednn_scaled_mm = create_and_keep
+
+
+def _give_amx_bf16() -> None:
+    """Rounds the inputs of the int8 kernel for CPUs with AMX, which takes no fp32."""
+    kernels: Any = importlib.import_module("vllm.model_executor.kernels.linear.scaled_mm.cpu")
+    kernel = kernels.CPUInt8ScaledMMLinearKernel
+    if not (apply := getattr(kernel, "_apply_weights_sgl", None)):
+        return
+
+    def apply_in_bf16(self: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
+        return apply(self, layer, x.bfloat16(), bias).to(x.dtype)
+
+    kernel._apply_weights_sgl = apply_in_bf16  # each load binds it anew
 
 
 def _pack_experts(model: Any) -> None:
