@@ -16,13 +16,13 @@ from xdapo.doctor.workloads import QWEN_1_5B, TINY, Sizes, model_config, random_
 from xdapo.engine.batcher import Batcher
 from xdapo.engine.decoders import BatchedDecoder
 from xdapo.engine.embedded import choose_decoder
+from xdapo.memory.limits import ESTIMATE_MARGIN
 from xdapo.memory.shape import ModelShape
 from xdapo.memory.trainer import TrainerMemory
 from xdapo.train.packing import Pack, fill_packs
 from xdapo.train.stats import step_metrics
 from xdapo.train.worker import TrainWorker
 
-_TOLERANCE = 1.15  # of the estimate, as at a launch
 _RESPONSES = 8  # in a pack
 _LOSS = PolicyLoss(tis_cap=None)
 # Each is a model and a pack's tokens. A GPU gets the first that fits.
@@ -98,7 +98,7 @@ def check_memory(target: Target) -> Outcome:
         measured = _peak_on_cpu(worker, packs)
     estimate = workload.estimate()
     detail = f"{measured / 1e9:.3g} GB at the peak, and {estimate / 1e9:.3g} estimated ({workload})"
-    return measured <= _TOLERANCE * estimate, detail
+    return measured <= ESTIMATE_MARGIN * estimate, detail
 
 
 def _peak_on_cpu(worker: TrainWorker, packs: list[Pack]) -> int:

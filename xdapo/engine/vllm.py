@@ -19,16 +19,20 @@ from xdapo.model.routing import compact, expert_blocks
 from xdapo.model.source import ModelSource
 
 _DRAIN_STEPS = 4  # more than vLLM keeps in flight
-GPU_STEP_TOKENS, _CPU_STEP_TOKENS = 16384, 2048  # prefills share them with decoding
+_STEP_TOKENS = {True: 16384, False: 2048}  # by whether on a GPU; prefills share it with decoding
 _CPU_CACHE_BYTES = 1 << 30
+
+
+def step_tokens(config: VLLM, max_length: int, on_gpu: bool) -> int:
+    """Returns the most tokens of one forward pass, unless `engine.args` sets that."""
+    return max(_STEP_TOKENS[on_gpu], config.max_requests, max_length)
 
 
 def engine_arguments(setup: EngineSetup, model: ModelSource) -> dict[str, Any]:
     config = setup.config
     assert isinstance(config, VLLM)
     defaults: dict[str, Any] = {"disable_log_stats": True}
-    step_tokens = GPU_STEP_TOKENS if setup.on_gpu else _CPU_STEP_TOKENS
-    defaults["max_num_batched_tokens"] = max(step_tokens, config.max_requests, setup.max_length)
+    defaults["max_num_batched_tokens"] = step_tokens(config, setup.max_length, setup.on_gpu)
     if not setup.on_gpu:
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         # After part of a prefill vLLM rewinds the request's generator, which a CPU's cannot do.

@@ -47,6 +47,11 @@ def compare(
             for ours, rounded, reference in pairs
             for order in (2, torch.inf)  # the second shows a fault in a few elements
         ]
+    return worst_of(comparisons)
+
+
+def worst_of(comparisons: Sequence[Comparison]) -> Comparison:
+    """Returns one that failed, if any did, and otherwise the one closest to its limit."""
     return max(comparisons, key=lambda each: (not each.ok, each.error / each.limit))
 
 

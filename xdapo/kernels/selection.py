@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from xdapo.errors import describe
 from xdapo.kernels.catalog import CATALOG, Examples, Shapes
-from xdapo.kernels.compare import compare
+from xdapo.kernels.compare import compare, worst_of
 from xdapo.kernels.cpu.training import lean_forwards
 from xdapo.kernels.cuda.modules import fusable_modules, fused_forwards
 from xdapo.kernels.forwards import Forwards
@@ -71,6 +71,11 @@ class Kernels:
         return score_in_chunks
 
 
+def wants_fusion(mode: str, on_gpu: bool) -> bool:
+    """Returns whether that value of `model.kernels` asks for the fused kernels."""
+    return mode == "fused" or (mode == "auto" and on_gpu)
+
+
 def select_kernels(
     model: Any, mode: str, device: torch.device, dtype: torch.dtype, extra: list[str]
 ) -> Kernels:
@@ -79,9 +84,8 @@ def select_kernels(
     `mode` is the setting `model.kernels`. `extra` names what the caller runs outside the model's
     modules, such as the head.
     """
-    on_gpu = device.type == "cuda"
     names = list(extra)
-    if mode == "fused" or (mode == "auto" and on_gpu):
+    if wants_fusion(mode, on_gpu=device.type == "cuda"):
         names += sorted(set(fusable_modules(model).values()))
     else:
         names = [name for name in names if name in _NOT_FUSED and mode == "auto"]
@@ -107,12 +111,11 @@ def _run_check(name: str, shapes: Shapes, device: torch.device, dtype: torch.dty
     try:
         with torch.inference_mode(False):
             cases = CATALOG[name](shapes, Examples(device, dtype))
-        results = [compare(*case, dtype) for case in cases]
+        worst = worst_of([compare(*case, dtype) for case in cases])
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a compiler or a driver can fail in any way
         return Check(name, False, describe(error).strip()[:1000])
-    worst = max(results, key=lambda each: (not each.ok, each.error / each.limit))
     return Check(name, worst.ok, str(worst))
 
 

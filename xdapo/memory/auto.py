@@ -11,7 +11,8 @@ import torch
 from xdapo.cluster.placement import place, trainer_counts
 from xdapo.config import VLLM, Disaggregated, Experiment
 from xdapo.errors import InputError
-from xdapo.memory.estimate import MemoryInputs, estimate_memory, uses_fused_kernels
+from xdapo.kernels.selection import wants_fusion
+from xdapo.memory.estimate import MemoryInputs, estimate_memory
 from xdapo.memory.gpu import Gpu
 from xdapo.memory.trainer import FUSED_MODEL_TYPES
 
@@ -144,7 +145,7 @@ def _choose_checkpointed_layers(experiment: Experiment, inputs: MemoryInputs) ->
     trainer, gpu = experiment.trainer, inputs.gpu
     is_open = trainer.activation_checkpointing and trainer.checkpointed_layers is None
     is_known = (
-        uses_fused_kernels(experiment, inputs)
+        wants_fusion(experiment.model.kernels, inputs.on_gpu)
         and inputs.shape.model_type in FUSED_MODEL_TYPES
         and inputs.dtype == torch.bfloat16  # flash attention takes no fp32
     )

@@ -7,7 +7,8 @@ import torch
 
 from xdapo.cluster.placement import Placement, place
 from xdapo.config import VLLM, Experiment
-from xdapo.engine.vllm import GPU_STEP_TOKENS
+from xdapo.engine.vllm import step_tokens
+from xdapo.kernels.selection import wants_fusion
 from xdapo.memory.gpu import GB, Gpu
 from xdapo.memory.shape import ModelShape
 from xdapo.memory.trainer import Parts, TrainerMemory
@@ -119,11 +120,6 @@ def estimate_memory(experiment: Experiment, inputs: MemoryInputs) -> MemoryEstim
     return estimate if inputs.on_gpu else replace(estimate, host=max(estimate.host, estimate.peak))
 
 
-def uses_fused_kernels(experiment: Experiment, inputs: MemoryInputs) -> bool:
-    kernels = experiment.model.kernels
-    return kernels == "fused" or (kernels == "auto" and inputs.on_gpu)
-
-
 def in_gb(size: float) -> float:
     """Returns decimal gigabytes to three digits, which is more than an estimate knows."""
     return float(f"{size / GB:.3g}")
@@ -142,7 +138,7 @@ def _trainer_memory(
         trainer=trainer if inputs.on_gpu else trainer.replace(offload_optimizer=None),
         loss=experiment.loss,
         dtype=inputs.dtype,
-        fused=uses_fused_kernels(experiment, inputs),
+        fused=wants_fusion(experiment.model.kernels, inputs.on_gpu),
         ranks=placement.trainers if placement.on_ray else None,
         lora=experiment.model.lora,
         pack_tokens=min(trainer.pack_tokens, update_tokens),  # a small batch never fills a pack
@@ -162,7 +158,8 @@ def _engine_weights(experiment: Experiment, inputs: MemoryInputs) -> float:
 def _vllm_activations(engine: VLLM, inputs: MemoryInputs) -> float:
     """Returns what vLLM sets aside for its largest forward pass, and for sampling all rows."""
     shape = inputs.shape
-    tokens = _number(engine, "max_num_batched_tokens") or max(GPU_STEP_TOKENS, inputs.max_length)
+    usual = step_tokens(engine, inputs.max_length, inputs.on_gpu)
+    tokens = _number(engine, "max_num_batched_tokens") or usual
     each = 3 * shape.mlp_size / engine.resolved_tensor_parallel + 4 * shape.hidden
     logits = engine.max_requests * shape.vocabulary * _LOGIT_BYTES
     return tokens * each * inputs.dtype.itemsize + logits

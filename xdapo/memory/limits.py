@@ -8,7 +8,7 @@ from xdapo.errors import InputError
 from xdapo.memory.estimate import MemoryEstimate, MemoryInputs, in_gb
 from xdapo.memory.remedies import find_remedies
 
-_MARGIN = 1.15  # the estimate is held to within 15% of traced peaks
+ESTIMATE_MARGIN = 1.15  # the estimate is held to within 15% of traced peaks
 _REMEDIES_NAMED = 4
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def check_memory(
         advice = "Leave out engine.args.kv_cache_memory_bytes, which overrules memory_fraction"
     else:
         advice = "It needs a smaller model, shorter sequences or larger GPUs"
-    is_hopeless = estimate.peak > _MARGIN * estimate.available
+    is_hopeless = estimate.peak > ESTIMATE_MARGIN * estimate.available
     is_hopeless |= estimate.weights_and_request > (estimate.vllm_budget or math.inf)
     if is_hopeless and may_refuse and requested.resources.check_memory:
         raise InputError(
