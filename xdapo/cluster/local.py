@@ -21,7 +21,7 @@ from xdapo.train.worker import TrainWorker
 
 
 class LocalTrainer:
-    def __init__(self, plan: Plan, model: Any, thread: WorkThread, logs: Path | None) -> None:
+    def __init__(self, plan: Plan, model: Any, thread: WorkThread, logs: Path) -> None:
         experiment, self._thread = plan.experiment, thread
         self._lora = experiment.model.lora
         self._abandoned = threading.Event()
@@ -59,7 +59,7 @@ class LocalTrainer:
 
 
 class LocalDevices:
-    def __init__(self, plan: Plan, logs: Path | None = None) -> None:
+    def __init__(self, plan: Plan, logs: Path) -> None:
         self._thread = WorkThread("xdapo-compute")
         # Not here: a second thread that computes gets an OpenMP team of its own, and with more
         # threads than cores, OpenMP puts a team to sleep between any two operations.
@@ -67,7 +67,7 @@ class LocalDevices:
         stall_s = plan.experiment.engine.stall_s
         self.engine = ServingEngine(self._copy.batcher, self._thread, stall_s)
 
-    def _load_model(self, plan: Plan, logs: Path | None) -> None:
+    def _load_model(self, plan: Plan, logs: Path) -> None:
         experiment, config = plan.experiment, plan.experiment.engine
         assert config.kind == "embedded"
         place = torch.device("cpu") if experiment.trainer.offload else plan.device

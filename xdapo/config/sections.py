@@ -144,9 +144,8 @@ class Disaggregated(Section):
     kind: Literal["disaggregated"] = "disaggregated"
     oversample: NonNegativeFloat = 1.0
     max_staleness: NonNegativeInt = 1
-    trainers: PositiveInt | None = (
-        None  # devices that train; None: a third, or more if memory needs it
-    )
+    # The devices that train. None is about a third, or more if memory needs it.
+    trainers: PositiveInt | None = None
 
 
 class DynamicSampling(Section):

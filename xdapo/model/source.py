@@ -129,10 +129,10 @@ def find_model(config: Model, needs_weights: bool = True) -> ModelSource:
 
 def download(config: Model) -> None:
     """Puts a hub model's files in the cache: one format of its weights, and no subfolder."""
-    if (
-        config.path is None
-        or Path(path := _base_and_adapter(config.path, needs_weights=False)[0]).is_dir()
-    ):
+    if config.path is None:
+        return
+    path, _ = _base_and_adapter(config.path, needs_weights=False)
+    if Path(path).is_dir():
         return
     small = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
     small += ["*.py"] * config.trust_remote_code
@@ -160,7 +160,7 @@ def _merge_overrides(stored: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _base_and_adapter(path: str, needs_weights: bool = True) -> tuple[str, str | None]:
+def _base_and_adapter(path: str, needs_weights: bool) -> tuple[str, str | None]:
     folder = Path(path).expanduser()
     if not (settings := folder / "adapter_config.json").is_file():
         return _locate(path, needs_weights), None

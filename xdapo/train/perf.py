@@ -54,10 +54,9 @@ class FlopCounter:
         used = {weight: 1.0 for weight in model.parameters() if weight.ndim > 1}
         used[model.get_input_embeddings().weight] = 0.0  # a look-up, unless the head is tied to it
         used[model.get_output_embeddings().weight] = 1.0
+        active = largest_size(config, "num_experts_per_tok") or 1
         for block in expert_blocks(model).values():
-            fraction = (
-                largest_size(config, "num_experts_per_tok") or 1
-            ) / block.experts.num_experts
+            fraction = active / block.experts.num_experts
             used |= dict.fromkeys(block.experts.parameters(), fraction)
         self._per_token = sum(
             w.numel() * n * (6 if w.requires_grad else 4) for w, n in used.items()

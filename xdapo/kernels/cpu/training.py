@@ -17,22 +17,20 @@ _GATED = {"LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP"}
 _NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"}
 
 
-def lean_forwards(*models: nn.Module) -> Forwards:
-    """Returns a faster forward for each layer of these models that has one."""
-    forwards: Forwards = {}
-    for model in models:
-        linears = {layer: partial(_linear, layer) for layer in plain_layers(model)}
-        forwards.update(linears.items())
-        trained = {layer.weight for layer in linears if layer.weight.requires_grad}
-        for module in model.modules() if linears else ():
-            if "forward" in vars(module):
-                continue
-            if type(module) is nn.Embedding and module.weight in trained:
-                forwards[module] = partial(_tied_embedding, module)
-            elif transformers_class(module) in _NORMS:
-                forwards[module] = partial(_norm, module)
-            elif _is_gated(module) and module.down_proj in linears:
-                forwards[module] = partial(_gated, module)
+def lean_forwards(model: nn.Module) -> Forwards:
+    """Returns a faster forward for each of the model's layers that has one."""
+    linears = plain_layers(model)
+    forwards: Forwards = {layer: partial(_linear, layer) for layer in linears}
+    trained = {layer.weight for layer in linears if layer.weight.requires_grad}
+    for module in model.modules() if linears else ():
+        if "forward" in vars(module):
+            continue
+        if type(module) is nn.Embedding and module.weight in trained:
+            forwards[module] = partial(_tied_embedding, module)
+        elif transformers_class(module) in _NORMS:
+            forwards[module] = partial(_norm, module)
+        elif _is_gated(module) and module.down_proj in linears:
+            forwards[module] = partial(_gated, module)
     return forwards
 
 

@@ -39,9 +39,8 @@ def paged_attention(
     query, pages, lengths = (x.contiguous() for x in (query, table.pages, table.lengths))
     head_blocks = key_heads * triton.cdiv(heads // key_heads, _HEAD_BLOCK)
     splits = min(max(_PROGRAMS // (rows * head_blocks), _MIN_SPLITS), _MAX_SPLITS)
-    splits = min(
-        splits, triton.cdiv(pages.shape[1] * table.page_size, _MIN_SPLIT)
-    )  # none fills more
+    most_filled = triton.cdiv(pages.shape[1] * table.page_size, _MIN_SPLIT)
+    splits = min(splits, most_filled)
     partials = query.new_empty((rows, heads, splits, size), dtype=torch.float32)
     log_sums = query.new_empty((rows, heads, splits), dtype=torch.float32)
     output = torch.empty_like(query)
