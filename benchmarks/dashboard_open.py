@@ -11,10 +11,10 @@ import sys
 import time
 from pathlib import Path
 
-from xdapo.dashboard.page import snapshot
-from xdapo.dashboard.reader import RunReader
+from xdapo.monitor.dashboard.page import snapshot
+from xdapo.monitor.dashboard.reader import RunReader
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/helpers"))
 from browser import chromium, opened, serving
 
 STEPS, UPDATES, SAMPLES, EVAL_EVERY, EVAL_PROBLEMS = 5000, 16, 200, 5, 30

@@ -35,7 +35,7 @@ def write_repeats(source, target, repeats):
 
 def get_ready(path, model):
     from xdapo import config as c
-    from xdapo.plan import make_plan
+    from xdapo.orchestrator.setup import make_plan
 
     experiment = c.Experiment(
         name="startup", steps=1, model=c.Model(path=model), data=c.Data(train=path)
@@ -43,7 +43,7 @@ def get_ready(path, model):
     plan = make_plan(experiment)
     plan.sampler().draw()
     result = {
-        "rows": plan.corpus.training[0].tally.rows,
+        "rows": plan.corpus.training[0].counts.rows,
         "train_problems": len(plan.train),
         "data_digest": plan.data_digest,
         "peak_gb": round(peak_bytes() / 1e9, 2),

@@ -24,7 +24,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-sys.path.extend(str(Path(__file__).parents[1] / name) for name in (".", "tests"))
+sys.path.extend(str(Path(__file__).parents[1] / name) for name in (".", "tests/helpers"))
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command line does
 
@@ -33,19 +33,19 @@ import torch
 from tiny import make_group, make_rollout
 
 from xdapo import config as c
+from xdapo.algo.advantages import compute_advantages
 from xdapo.doctor import workloads
-from xdapo.engine.batcher import Batcher
-from xdapo.engine.copies import EngineSetup
-from xdapo.engine.embedded import choose_decoder
-from xdapo.engine.vllm import VllmCopy
-from xdapo.kernels.cpu.linear import product
+from xdapo.engine.backend import EngineSetup
+from xdapo.engine.embedded.backend import choose_decoder
+from xdapo.engine.embedded.batcher import Batcher
+from xdapo.engine.vllm.backend import VllmBackend
+from xdapo.kernels.cpu.linear import fast_linear
+from xdapo.model.backbone import key_shape
 from xdapo.model.layout import lay_out
 from xdapo.model.source import find_model
-from xdapo.model.trunk import key_shape
-from xdapo.train.dealer import Dealer
-from xdapo.train.samples import plan_batch
-from xdapo.train.stats import step_metrics
-from xdapo.train.worker import TrainWorker
+from xdapo.trainer.rank_assignment import RankAssigner
+from xdapo.trainer.stats import step_metrics
+from xdapo.trainer.worker import TrainWorker
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -89,7 +89,7 @@ def matmul_rates():
         return 2 * size**3 * repeats / took
 
     out = torch.empty_like(a)
-    return rate(partial(torch.mm, out=out)), rate(product)
+    return rate(partial(torch.mm, out=out)), rate(fast_linear)
 
 
 def useful_flops(model, packs):
@@ -130,8 +130,10 @@ def measure_trainer(shape, turns, profiles, checkpointed_layers):
         ),
     )
     worker = TrainWorker(model, experiment.trainer, experiment.loss, DTYPE)
-    dealer = Dealer(experiment, model.config.hidden_size, worker.policy.packs_sequences)
-    packs = dealer.deal(plan_batch(groups, experiment.loss, 1, 0))[0][0][:PACKS]
+    assigner = RankAssigner(experiment, model.config.hidden_size, worker.policy.packs_sequences)
+    packs = assigner.assign_to_ranks(compute_advantages(groups, experiment.loss, 1, 0))[0][0][
+        :PACKS
+    ]
     worker.step([packs[:1]], 1e-6)
     flops, profiler = useful_flops(model, packs), torch.profiler.profile()
     rates = [
@@ -180,7 +182,7 @@ def serve_vllm(shape, folder):
     model, length = c.Model(path=folder), sum(SHAPES[shape][2:])
     config = c.VLLM(max_requests=GROUPS * SIBLINGS, memory_fraction=0.3)
     setup = EngineSetup(model, config, DTYPE, ON_GPU, False, length, has_temperature=False)
-    batcher = VllmCopy(setup, find_model(model), "127.0.0.1").batcher
+    batcher = VllmBackend(setup, find_model(model), "127.0.0.1").batcher
     for line in sys.stdin:
         print(f"\n@{generate(batcher, shape, *json.loads(line))}", flush=True)
 

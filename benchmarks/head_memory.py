@@ -11,10 +11,10 @@ import time
 import torch
 from peak import peak_bytes
 
+from xdapo.algo.loss import LossInputs, policy_loss
 from xdapo.config import PolicyLoss
 from xdapo.model.logprobs import score_logits
-from xdapo.train.head import score_in_chunks
-from xdapo.train.loss import LossInputs, policy_loss
+from xdapo.trainer.head import score_in_chunks
 
 GB = 1e9
 LIMIT_GB = 2.0

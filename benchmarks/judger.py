@@ -17,11 +17,11 @@ from pathlib import Path
 import math_verify
 
 from xdapo import config as c
-from xdapo.judge.extract import read_answer
 from xdapo.judge.judgers import build_judger
-from xdapo.judge.plain import plain_number
+from xdapo.judge.math.extract import read_answer
+from xdapo.judge.math.plain import plain_number
 from xdapo.judge.scorer import Scorer
-from xdapo.rollout import Finish, Problem, Rollout
+from xdapo.types import Finish, Problem, Rollout
 
 REPEATS = 20
 BATCH = 8192  # responses in a full-size step

@@ -23,17 +23,17 @@ import psutil
 from turns import Side, take_turns, tell_parent
 
 from xdapo import config as c
-from xdapo.agent.loop import SingleTurn
-from xdapo.agent.producer import Producer
-from xdapo.buffer.replay import ReplayBuffer
+from xdapo.algo.advantages import compute_advantages
+from xdapo.checkpoint.codec import encode_group
+from xdapo.checkpoint.journal import Journal
 from xdapo.data.sampler import ProblemSampler
-from xdapo.disk import sync
 from xdapo.engine.protocol import Sampling
-from xdapo.resume.codec import encode_group
-from xdapo.resume.journal import Journal
-from xdapo.rollout import Finish, Generation, Problem, Verdict
-from xdapo.train.dealer import Dealer
-from xdapo.train.samples import plan_batch
+from xdapo.envs.agent_loop import SingleTurn
+from xdapo.orchestrator.buffer.replay import ReplayBuffer
+from xdapo.orchestrator.producer import Producer
+from xdapo.trainer.rank_assignment import RankAssigner
+from xdapo.types import Finish, Generation, Problem, Verdict
+from xdapo.utils.disk import sync
 
 MAX_TOKENS, PACK_TOKENS, RANKS, STEPS = 8192, 32768, 8, 3
 
@@ -65,8 +65,11 @@ async def judge(problem, rollout):
     rollout.verdict = Verdict(float(correct), correct)
 
 
-def fill(hands):
-    return fmean(pack.tokens for hand in hands for packs in hand for pack in packs) / PACK_TOKENS
+def fill(per_rank):
+    return (
+        fmean(pack.tokens for microbatches in per_rank for packs in microbatches for pack in packs)
+        / PACK_TOKENS
+    )
 
 
 async def run(prompts, folder):
@@ -91,21 +94,23 @@ async def run(prompts, folder):
         journal.begin(step, {})
         groups = await producer.next_batch()
         await producer.pause()
-        batch = plan_batch(groups, experiment.loss, 16, lr=0)
-        hands = Dealer(experiment, 3584, True, RANKS).deal(batch)
+        batch = compute_advantages(groups, experiment.loss, 16, lr=0)
+        per_rank = RankAssigner(experiment, 3584, True, RANKS).assign_to_ranks(batch)
         record = producer.finish_step()
         snapshot = buffer.state(), [encode_group(group) for group in buffer.pending()]
         journal.append({"kind": "step", "buffer": snapshot[0]})
         sync(journal.path(step))
         memory = process.memory_info().rss - empty
         held = sum(g.tokens for g in [*buffer.pending(), *(s.group for s in record.settled)])
-        work = np.array([[pack.work for packs in hand for pack in packs] for hand in hands])
+        work = np.array(
+            [[pack.work for packs in microbatches for pack in packs] for microbatches in per_rank]
+        )
         balance = work.mean() / work.max(0).mean()
         tell_parent("end", gb=memory / 1e9, bytes_a_token=memory / held, ranks_busy=balance)
-        alone = Dealer(experiment, 3584, True).deal(batch)
-        tell_parent("figures", packs_full_on_one_rank=fill(alone), packs_full=fill(hands))
+        alone = RankAssigner(experiment, 3584, True).assign_to_ranks(batch)
+        tell_parent("figures", packs_full_on_one_rank=fill(alone), packs_full=fill(per_rank))
         journal.path(step).unlink()
-        del groups, batch, hands, alone, record, snapshot
+        del groups, batch, per_rank, alone, record, snapshot
     await producer.close()
 
 

@@ -11,8 +11,8 @@ import json
 from concurrent.futures import ProcessPoolExecutor
 
 from xdapo import config as c
-from xdapo.buffer.replay import ReplayBuffer
-from xdapo.cluster.placement import place
+from xdapo.orchestrator.buffer.replay import ReplayBuffer
+from xdapo.resources.placement import place
 from xdapo.simulate.costs import Costs
 from xdapo.simulate.run import Simulation
 from xdapo.simulate.workload import long_tailed

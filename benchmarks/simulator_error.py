@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean, median
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 
 import torch
 from tiny import EOS, make_model, make_tokenizer

@@ -23,8 +23,8 @@ from xdapo.config.overrides import apply_overrides
 from xdapo.data.demo import tell
 from xdapo.data.problems import read_problems
 from xdapo.data.sampler import ProblemSampler
-from xdapo.judge.extract import last_number
-from xdapo.judge.plain import plain_number
+from xdapo.judge.math.extract import last_number
+from xdapo.judge.math.plain import plain_number
 from xdapo.judge.scorer import overlong_penalty
 
 MODEL, SYSTEM, MAX_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "Solve the problem.", 48
@@ -84,9 +84,9 @@ def end_step(length):
 
 
 def run_xdapo(experiment, export, **_):
-    from xdapo.agent.producer import Producer
-    from xdapo.pipeline import train
-    from xdapo.run import Run
+    from xdapo.orchestrator.lifecycle import train
+    from xdapo.orchestrator.orchestrator import Run
+    from xdapo.orchestrator.producer import Producer
 
     next_batch, finish_step = Producer.next_batch, Run.finish_step
 

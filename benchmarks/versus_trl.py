@@ -23,11 +23,11 @@ import trl_sides
 from turns import Side, take_turns
 
 from xdapo import config as c
-from xdapo.engine.copies import EmbeddedCopy
+from xdapo.engine.embedded.backend import EmbeddedBackend
 from xdapo.engine.job import Job
 from xdapo.engine.protocol import Request, Sampling
 from xdapo.model.source import find_model
-from xdapo.rollout import Finish
+from xdapo.types import Finish
 
 SPEEDUP, MEMORY, ACCURACY = 3.0, 0.7, 0.65
 TURN_S = {"xdapo": 2.0, "trl": 2.0 * SPEEDUP}  # so that both end at about the same time
@@ -46,7 +46,7 @@ def accuracy(weights=None):
         prompt = np.array(encoded["input_ids"], np.int32)
         jobs[Job(Request(prompt, prompt[:0], sampling, 0, number))] = str(row["answer"])
     model, config = own.load_weights(torch.device("cpu")), c.Embedded(max_requests=len(jobs))
-    batcher = EmbeddedCopy(model, config, 64 + trl_sides.MAX_TOKENS, source.decode).batcher
+    batcher = EmbeddedBackend(model, config, 64 + trl_sides.MAX_TOKENS, source.decode).batcher
     batcher.step(list(jobs))
     while not all(job.finish for job in jobs):
         batcher.step([])

@@ -10,12 +10,14 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton, which reads it once
 
+from paths import TESTS
 from project import CONFIG
 from tiny import save_model
 
 from xdapo.config.loading import ENVIRONMENT
 from xdapo.kernels.selection import check_kernel
 
+UNIT_TIMEOUT_S = 60
 SWITCHES = [
     "SIZE",
     "RAY_ADDRESS",
@@ -28,6 +30,12 @@ SWITCHES = [
 
 os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()  # one for all: Ray reads it once a process
 torch.set_num_threads(1)  # tiny models only lose time to threads
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(TESTS / "unit"):
+            item.add_marker(pytest.mark.timeout(UNIT_TIMEOUT_S))
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,6 @@
 """Reinforcement learning for language models with asynchronous DAPO and GRPO."""
 
-from xdapo.rollout import Verdict
+from xdapo.types import Verdict
 
 __version__ = "0.1.0"
 

@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from xdapo.cluster.hardware import OWN_HEAD, usable_cores
 from xdapo.cluster.node import LOOPBACK_ONLY, answers, split_address
 from xdapo.errors import InputError, RunError, describe
+from xdapo.resources.hardware import OWN_HEAD, usable_cores
 
 
 @contextmanager

@@ -8,33 +8,33 @@ from typing import Any
 import ray
 import torch.distributed as dist
 
-from xdapo.cluster.actors import Actor, ActorError
-from xdapo.cluster.link import Link
-from xdapo.cluster.rank_host import ABANDONED, RankReport, RankSetup
-from xdapo.cluster.transfer import Manifest
+from xdapo.cluster.actor_handle import ActorError, ActorHandle
+from xdapo.cluster.trainer_actor import ABANDONED, RankReport, RankSetup
+from xdapo.cluster.weight_sync.channel import Channel
+from xdapo.cluster.weight_sync.transfer import Manifest
 from xdapo.errors import InputError, TrainerLostError
 from xdapo.model.checksum import Checksums
-from xdapo.plan import Plan
-from xdapo.report.metrics import Metrics
-from xdapo.rollout import Floats
-from xdapo.train.dealer import Dealer
-from xdapo.train.packing import Pack
-from xdapo.train.samples import Batch
-from xdapo.train.stats import step_metrics
+from xdapo.orchestrator.setup import Plan
+from xdapo.trainer.packing import Pack
+from xdapo.trainer.rank_assignment import RankAssigner
+from xdapo.trainer.stats import step_metrics
+from xdapo.types import Batch, Floats, Metrics
 
 _DEATH_NEWS_S = 2.0  # how much later than a peer's broken connection a death may be reported
 
 
 class RemoteTrainer:
     def __init__(self, plan: Plan) -> None:
-        self.ranks: list[Actor] = []
+        self.ranks: list[ActorHandle] = []
         self.lost: asyncio.Future[BaseException] = asyncio.Future()
         self._plan = plan
         self._team = plan.experiment.trainer.sequence_parallel
         self._in_order = asyncio.Lock()  # or two ranks could start two calls in different orders
         self._watchers: list[asyncio.Task[None]] = []
 
-    async def start(self, ranks: list[Actor], setups: list[RankSetup], store: dist.Store) -> None:
+    async def start(
+        self, ranks: list[ActorHandle], setups: list[RankSetup], store: dist.Store
+    ) -> None:
         self.ranks, self._store = ranks, store
         seen: set[str] = set()
         self._watchers = [asyncio.create_task(self._watch(rank, seen)) for rank in ranks]
@@ -45,13 +45,17 @@ class RemoteTrainer:
                 "cannot use"
             )
         plan, hands = self._plan, len(ranks) // self._team
-        self._dealer = Dealer(plan.experiment, plan.model.width, report.packs_sequences, hands)
+        self._assigner = RankAssigner(
+            plan.experiment, plan.model.width, report.packs_sequences, hands
+        )
         bucket_bytes = max(1, round(plan.experiment.resources.bucket_mb * 1e6))
         self.manifest = Manifest(report.tensors, bucket_bytes)
 
     async def step(self, batch: Batch) -> Metrics:
-        hands = await asyncio.to_thread(self._dealer.deal, batch)
-        stored = [ray.put(hand) for hand in hands]  # once, for all the ranks of its team
+        hands = await asyncio.to_thread(self._assigner.assign_to_ranks, batch)
+        stored = [
+            ray.put(microbatches) for microbatches in hands
+        ]  # once, for all the ranks of its team
         stats = await self._on_each(
             "step", [(h, batch.lr) for h in stored for _ in range(self._team)]
         )
@@ -61,9 +65,9 @@ class RemoteTrainer:
         values: Floats = (await self._on_all("logprobs", pack))[0]
         return values
 
-    async def send(self, links: list[list[Link]]) -> tuple[Checksums, dict[str, str]]:
-        """`links` are by rank. Returns what was sent, and why each link that failed did."""
-        results = await self._on_each("send", [(self.manifest, own) for own in links])
+    async def send(self, channels: list[list[Channel]]) -> tuple[Checksums, dict[str, str]]:
+        """`channels` are by rank. Returns what was sent, and why each link that failed did."""
+        results = await self._on_each("send", [(self.manifest, own) for own in channels])
         return results[0][0], {name: why for _, failed in results for name, why in failed.items()}
 
     async def has_learnt(self) -> bool:
@@ -108,7 +112,7 @@ class RemoteTrainer:
                 calls.add_done_callback(lambda _: calls.exception())  # or asyncio would log it
         raise self.lost.result()
 
-    async def _watch(self, rank: Actor, seen: set[str]) -> None:
+    async def _watch(self, rank: ActorHandle, seen: set[str]) -> None:
         try:
             await rank.relay_notices(seen, self._plan.experiment.resources.collective_timeout_s)
         except ActorError as error:

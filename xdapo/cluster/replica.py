@@ -9,12 +9,12 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from xdapo.cluster.actors import Actor
-from xdapo.cluster.link import Link
-from xdapo.engine.copies import EngineSetup
+from xdapo.cluster.actor_handle import ActorHandle
+from xdapo.cluster.weight_sync.channel import Channel
+from xdapo.engine.backend import EngineSetup
 from xdapo.engine.protocol import Request
 from xdapo.errors import XdapoError
-from xdapo.rollout import NOTHING, Generation
+from xdapo.types import NOTHING, Generation
 
 Order = tuple[Request, asyncio.Future[Generation]]
 
@@ -23,10 +23,14 @@ _MARGIN_S = 5.0  # so that an engine which can report its own stall does
 
 class Replica:
     def __init__(
-        self, actor: Actor, links: dict[int, Link], stall_s: float, on_results: Callable[[], None]
+        self,
+        actor: ActorHandle,
+        channels: dict[int, Channel],
+        stall_s: float,
+        on_results: Callable[[], None],
     ) -> None:
         self.actor = actor
-        self.links = links  # by device
+        self.channels = channels  # by device
         self.failure: asyncio.Future[XdapoError] = asyncio.Future()
         self.is_serving = False  # it holds the current weights, and they are checked
         self._timeout_s = stall_s + _MARGIN_S

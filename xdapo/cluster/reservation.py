@@ -12,8 +12,8 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from xdapo.cluster.placement import Placement
 from xdapo.errors import InputError
+from xdapo.resources.placement import Placement
 
 _GRACE_S = 10.0  # what Ray may need to hand over devices that are free
 

@@ -11,7 +11,7 @@ from xdapo.cluster.assignment import assign
 from xdapo.cluster.replica import Order, Replica
 from xdapo.engine.protocol import Request
 from xdapo.errors import RunError
-from xdapo.rollout import NOTHING, Generation
+from xdapo.types import NOTHING, Generation
 
 
 class Router:

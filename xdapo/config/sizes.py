@@ -23,7 +23,7 @@ def _choose() -> tuple[str, str]:
         return "small", "MODEL_PATH is not set"
     import torch  # slow, so only when the choice depends on it
 
-    from xdapo.cuda_driver import driver_problem
+    from xdapo.utils.cuda_driver import driver_problem
 
     if torch.cuda.is_available():
         return "full", "there is a GPU and MODEL_PATH is set"

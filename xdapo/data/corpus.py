@@ -12,11 +12,11 @@ from typing import Any
 from xdapo import config as c
 from xdapo.config.judging import JudgerSection
 from xdapo.data.golds import same_gold
-from xdapo.data.problems import DEMO, Reading, read_source
-from xdapo.data.prompts import Prompter
-from xdapo.data.sampler import Share
+from xdapo.data.problems import DEMO, LoadedSource, read_source
+from xdapo.data.prompts import Renderer
+from xdapo.data.sampler import MixturePart
 from xdapo.errors import InputError
-from xdapo.rollout import Problem
+from xdapo.types import Problem
 
 # A bare "Answer:" that ends the prompt is where the response begins, so it asks for nothing.
 _FORMAT_REQUEST = re.compile(
@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Corpus:
-    training: list[Reading]
-    evaluation: list[Reading]
+    training: list[LoadedSource]
+    evaluation: list[LoadedSource]
     eval_sets: dict[str, list[Problem]]
     formatless: set[str]  # the ids of prompts that ask for no answer format, if one is needed
 
@@ -43,12 +43,12 @@ class Corpus:
         return _distinct(self.eval_sets.values())
 
     @property
-    def shares(self) -> list[Share]:
+    def shares(self) -> list[MixturePart]:
         """Of `train`, in its order. Without weights it is drawn from as one."""
         weighted = [
-            Share(len(r.problems), r.source.weight) for r in self.training if r.source.weight
+            MixturePart(len(r.problems), r.source.weight) for r in self.training if r.source.weight
         ]
-        return weighted if len(weighted) > 1 else [Share(len(self.train), 1.0)]
+        return weighted if len(weighted) > 1 else [MixturePart(len(self.train), 1.0)]
 
     @cached_property
     def digest(self) -> str:
@@ -60,7 +60,9 @@ class Corpus:
         return digest.hexdigest()
 
 
-Readings = tuple[list[Reading], dict[str, list[Reading]]]  # for training, and by evaluation set
+Readings = tuple[
+    list[LoadedSource], dict[str, list[LoadedSource]]
+]  # for training, and by evaluation set
 
 
 def evaluation_sources(experiment: c.Experiment) -> dict[str, list[c.Source]]:
@@ -90,7 +92,7 @@ def read_sources(experiment: c.Experiment, trains: bool) -> Readings:
 def make_corpus(
     experiment: c.Experiment,
     readings: Readings,
-    prompter: Prompter,
+    renderer: Renderer,
     accepts: Callable[[Problem], bool],
 ) -> Corpus:
     training, sets = readings
@@ -98,8 +100,8 @@ def make_corpus(
     judger = experiment.judger
     for reading in training + evaluation:
         if reading.problems:
-            kept = prompter.tokenize(reading.problems, reading.source.name)
-            reading.tally.too_long, reading.problems = len(reading.problems) - len(kept), kept
+            kept = renderer.tokenize(reading.problems, reading.source.name)
+            reading.counts.too_long, reading.problems = len(reading.problems) - len(kept), kept
             _drop_unreadable(reading, accepts, judger)
 
     eval_sets = {name: _joined(own) for name, own in sets.items()}
@@ -112,7 +114,7 @@ def make_corpus(
 
     formatless: set[str] = set()
     for reading in training + evaluation if judger.needs_stated_answer else []:
-        formatless |= _formatless(reading, prompter)
+        formatless |= _formatless(reading, renderer)
     return Corpus(training, evaluation, eval_sets, formatless)
 
 
@@ -126,7 +128,7 @@ def hold_out(problems: list[Problem], most: int) -> list[Problem]:
     return sorted(problems, key=lambda problem: problem.id)[:count]
 
 
-def _merge(readings: list[Reading]) -> None:
+def _merge(readings: list[LoadedSource]) -> None:
     """A problem stays in the first source that has it, and in none if they disagree."""
     answers: dict[str, str] = {}
     disputed = {key for reading in readings for key in reading.disputed}
@@ -135,12 +137,12 @@ def _merge(readings: list[Reading]) -> None:
             disputed.add(problem.id)
     earlier: set[str] = set()
     for reading in readings:
-        name, tally = reading.source.name, reading.tally
+        name, counts = reading.source.name, reading.counts
         if count := reading.drop(disputed):
-            tally.conflicts += count
+            counts.conflicts += count
             log.warning("%s: dropped %d problems whose answer another source disputes", name, count)
         if count := reading.drop(earlier):
-            tally.in_earlier_source = count
+            counts.in_earlier_source = count
             log.warning("%s: %d problems are in an earlier source, and count there", name, count)
         earlier |= {problem.id for problem in reading.problems}
     if readings and not earlier:
@@ -148,7 +150,7 @@ def _merge(readings: list[Reading]) -> None:
 
 
 def _drop_unreadable(
-    reading: Reading, accepts: Callable[[Problem], bool], judger: JudgerSection
+    reading: LoadedSource, accepts: Callable[[Problem], bool], judger: JudgerSection
 ) -> None:
     problems = reading.problems
     goldless = {p.id for p in problems if p.id in reading.goldless and judger.needs_gold(p.columns)}
@@ -164,20 +166,20 @@ def _drop_unreadable(
     if len(refused) == len(problems):
         raise InputError(notice)
     log.warning("%s; their problems are dropped", notice)
-    reading.tally.unreadable_golds = reading.drop({problem.id for problem in refused})
+    reading.counts.unreadable_golds = reading.drop({problem.id for problem in refused})
 
 
-def _keep_apart(training: list[Reading], held_out: list[Problem], is_slice: bool) -> None:
+def _keep_apart(training: list[LoadedSource], held_out: list[Problem], is_slice: bool) -> None:
     ids = {problem.id for problem in held_out}
     for reading in training:
         if is_slice:
-            reading.tally.held_out = reading.drop(ids)
+            reading.counts.held_out = reading.drop(ids)
         else:
-            reading.tally.overlap = reading.drop(ids)
+            reading.counts.overlap = reading.drop(ids)
     if not any(reading.problems for reading in training):
         names = _names([reading.source for reading in training])
         raise InputError(f"every problem of {names} is also an evaluation problem")
-    if not is_slice and (overlap := sum(reading.tally.overlap for reading in training)):
+    if not is_slice and (overlap := sum(reading.counts.overlap for reading in training)):
         log.warning("dropped %d training problems that are also evaluated", overlap)
     for reading in training:
         if reading.source.weight and not reading.problems:
@@ -187,12 +189,12 @@ def _keep_apart(training: list[Reading], held_out: list[Problem], is_slice: bool
             )
 
 
-def _formatless(reading: Reading, prompter: Prompter) -> set[str]:
+def _formatless(reading: LoadedSource, renderer: Renderer) -> set[str]:
     ids = {
         problem.id
         for problem in reading.problems
         if not any(_FORMAT_REQUEST.search(message["content"]) for message in problem.messages)
-        and not _FORMAT_REQUEST.search(prompter.render(problem))  # the chat template may ask
+        and not _FORMAT_REQUEST.search(renderer.render(problem))  # the chat template may ask
     }
     if ids:
         log.warning(
@@ -205,7 +207,7 @@ def _formatless(reading: Reading, prompter: Prompter) -> set[str]:
     return ids
 
 
-def _joined(readings: list[Reading]) -> list[Problem]:
+def _joined(readings: list[LoadedSource]) -> list[Problem]:
     return [problem for reading in readings for problem in reading.problems]
 
 

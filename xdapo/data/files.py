@@ -41,7 +41,7 @@ def suffix(name: str) -> str:
 
 
 @contextmanager
-def blaming(file: str) -> Iterator[None]:
+def naming_file_in_errors(file: str) -> Iterator[None]:
     """Puts the file's name to whatever is wrong with it."""
     try:
         yield

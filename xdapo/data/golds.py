@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from xdapo.data.rows import RowError, WrittenFloat
-from xdapo.judge.plain import LATEX_TEXT, plain_number, tidy
+from xdapo.judge.math.plain import LATEX_TEXT, plain_number, tidy
 
 _GSM8K_ANSWER = re.compile(r"####[ \t]*(.*)")
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z]) {0,4}(?:(\{)|(?=[-\w\\(]))")

@@ -9,13 +9,13 @@ from unicodedata import normalize
 
 from xdapo.config import Data, Source
 from xdapo.data.demo import demo_rows
-from xdapo.data.files import blaming, read_rows
+from xdapo.data.files import naming_file_in_errors, read_rows
 from xdapo.data.golds import same_gold
 from xdapo.data.locate import locate
 from xdapo.data.rows import RowError, Rows
-from xdapo.data.shapes import Messages, Shape
+from xdapo.data.shapes import Shape
 from xdapo.errors import InputError
-from xdapo.rollout import Problem
+from xdapo.types import Messages, Problem
 
 DEMO = "demo"
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Tally:
+class SourceCounts:
     """What became of a source's rows. `distinct` less the counts below it is what is used."""
 
     files: int = 0
@@ -39,12 +39,12 @@ class Tally:
 
 
 @dataclass
-class Reading:
+class LoadedSource:
     """One source: the problems that are left of it so far, and what became of the others."""
 
     source: Source
     problems: list[Problem] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
+    counts: SourceCounts = field(default_factory=SourceCounts)
     columns: list[tuple[str, str | None]] = field(default_factory=list)  # question's, answer's
     questions: dict[str, str] = field(default_factory=dict)  # by id, before any template
     disputed: set[str] = field(default_factory=set)  # the ids of the conflicts
@@ -61,17 +61,17 @@ def read_problems(source: str | Source, config: Data, *, held_out: bool = False)
     return read_source(config.complete(source), config, held_out=held_out).problems
 
 
-def read_source(source: Source, config: Data, *, held_out: bool) -> Reading:
+def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource:
     """The source's problems in file order, less repeats and those whose repeats disagree."""
-    reading, shape = Reading(source), Shape(source)
-    tally, first_conflict = reading.tally, ""
+    reading, shape = LoadedSource(source), Shape(source)
+    counts, first_conflict = reading.counts, ""
     problems: dict[str, Problem] = {}
     for name, rows in _files(source, shape, held_out):
-        tally.files += 1
-        before = tally.rows
-        with blaming(name):
+        counts.files += 1
+        before = counts.rows
+        with naming_file_in_errors(name):
             for number, row in rows:
-                tally.rows += 1
+                counts.rows += 1
                 if row is None:
                     continue
                 try:
@@ -88,21 +88,21 @@ def read_source(source: Source, config: Data, *, held_out: bool) -> Reading:
                     reading.disputed.add(key)
                     file = "" if name == source.path else f" of {name}"
                     first_conflict = first_conflict or f"row {number}{file}"
-        if tally.rows == before:  # also one file of many: its export may have failed
+        if counts.rows == before:  # also one file of many: its export may have failed
             raise InputError(f"{name} holds no problems")
     reading.problems, reading.columns = list(problems.values()), list(shape.used)
-    tally.distinct, tally.conflicts = len(problems), reading.drop(reading.disputed)
-    if tally.rows > tally.distinct:
-        log.info("%s: %d rows hold %d distinct problems", source.name, tally.rows, tally.distinct)
-    if tally.conflicts:
+    counts.distinct, counts.conflicts = len(problems), reading.drop(reading.disputed)
+    if counts.rows > counts.distinct:
+        log.info("%s: %d rows hold %d distinct problems", source.name, counts.rows, counts.distinct)
+    if counts.conflicts:
         log.warning(
             "%s: dropped %d problems whose repeats disagree on the answer (the first at %s)",
             source.name,
-            tally.conflicts,
+            counts.conflicts,
             first_conflict,
         )
     if config.limit and not held_out:
-        tally.beyond_limit = reading.drop({p.id for p in reading.problems[config.limit :]})
+        counts.beyond_limit = reading.drop({p.id for p in reading.problems[config.limit :]})
     if not reading.problems:
         raise InputError(f"{source.name} holds no problems")
     return reading

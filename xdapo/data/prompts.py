@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 
 from xdapo.config import Data
 from xdapo.errors import InputError
-from xdapo.rollout import Ids, Problem
+from xdapo.types import Ids, Problem
 
 _MARK = "xdapo0turn"
 _BATCH = 512  # prompts; a tokenizer's output is many times the size of the ids
@@ -19,7 +19,7 @@ _BATCH = 512  # prompts; a tokenizer's output is many times the size of the ids
 log = logging.getLogger(__name__)
 
 
-class Prompter:
+class Renderer:
     def __init__(self, config: Data, tokenizer: Any, instructions: str | None = None) -> None:
         """`instructions` go at the end of the system message."""
         self._config = config

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xdapo.config import Sampler
-from xdapo.rollout import Group, Problem, Rollout
+from xdapo.types import Group, Problem, Rollout
 
 
-class Share(NamedTuple):
+class MixturePart(NamedTuple):
     """A run of the problems, and its weight."""
 
     size: int
@@ -34,13 +34,13 @@ class ProblemSampler:
         config: Sampler,
         seed: int,
         epochs: int | None,
-        shares: Sequence[Share] = (),
+        shares: Sequence[MixturePart] = (),
     ) -> None:
         self._problems = problems
         self._config = config
         self._seed = seed
         self._draws = None if epochs is None else epochs * len(problems)
-        shares = shares or [Share(len(problems), 1.0)]
+        shares = shares or [MixturePart(len(problems), 1.0)]
         self._starts = [0, *accumulate(share.size for share in shares)]
         # Each one's part of the draws that the shares before it leave.
         self._parts = [s.exact / sum(r.exact for r in shares[i:]) for i, s in enumerate(shares)]

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from xdapo.config import Source
 from xdapo.data.golds import gold_text, is_no_answer, is_prose, is_worked_out, stated_result
 from xdapo.data.rows import Row, RowError, WrittenFloat, check_nesting
-
-Messages = list[dict[str, str]]
+from xdapo.types import Messages
 
 _QUESTIONS = ("prompt", "messages", "question", "problem", "instruction", "input", "text")
 _REWARDS = ("reward_model", "reward_spec")  # verl and XTuner; SkyRL

@@ -11,7 +11,7 @@ import torch
 from packaging.requirements import Requirement
 
 from xdapo.config import Model
-from xdapo.cuda_driver import driver_version, require_working_driver
+from xdapo.utils.cuda_driver import driver_version, require_working_driver
 
 Outcome = tuple[bool, str]  # whether a check passed, and what it found
 

@@ -11,14 +11,14 @@ from xdapo.config import Embedded, PolicyLoss, Trainer
 from xdapo.doctor import workloads
 from xdapo.doctor.machine import Outcome, Target
 from xdapo.doctor.workloads import TINY, TINY_MIXTURE, Sizes, own_logprobs, random_model
-from xdapo.engine.batcher import Batcher
-from xdapo.engine.decoders import BatchedDecoder
-from xdapo.engine.embedded import choose_decoder
+from xdapo.engine.embedded.backend import choose_decoder
+from xdapo.engine.embedded.batcher import Batcher
+from xdapo.engine.embedded.decoders import BatchedDecoder
 from xdapo.errors import RunError
 from xdapo.kernels.compare import Comparison
-from xdapo.train.packing import Pack, fill_packs
-from xdapo.train.samples import Sample
-from xdapo.train.worker import TrainWorker
+from xdapo.trainer.packing import Pack, fill_packs
+from xdapo.trainer.samples import Sample
+from xdapo.trainer.worker import TrainWorker
 
 _PACK_TOKENS = 256
 _LOSS = PolicyLoss(tis_cap=None, chunk_tokens=64)
@@ -67,7 +67,7 @@ def _plain_model(sizes: Sizes, target: Target, dtype: torch.dtype) -> Any:
 
 
 def _plain_gradient(model: Any, samples: list[Sample]) -> Tensor:
-    terms = [-s.advantage * s.share * own_logprobs(model, s).sum() for s in samples]
+    terms = [-s.advantage * s.loss_weight * own_logprobs(model, s).sum() for s in samples]
     gradients = torch.autograd.grad(terms, list(model.parameters()))
     return torch.cat([gradient.flatten() for gradient in gradients]).float().cpu()
 

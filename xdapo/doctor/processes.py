@@ -14,16 +14,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from xdapo.cluster.link import Link
 from xdapo.cluster.store import StoreAddress, serve_store
-from xdapo.cluster.transfer import Manifest, receive, send
+from xdapo.cluster.weight_sync.channel import Channel
+from xdapo.cluster.weight_sync.transfer import Manifest, receive, send
 from xdapo.config import VLLM, Model
 from xdapo.doctor import workloads
 from xdapo.doctor.machine import Outcome, Target
 from xdapo.doctor.parity import rounding_gap
 from xdapo.doctor.workloads import TINY, own_logprobs, random_model
-from xdapo.engine.copies import EngineSetup
-from xdapo.engine.vllm import VllmCopy
+from xdapo.engine.backend import EngineSetup
+from xdapo.engine.vllm.backend import VllmBackend
 from xdapo.errors import StallError
 from xdapo.kernels.compare import Comparison
 from xdapo.model.checksum import Checksums, checksum
@@ -107,11 +107,11 @@ def _rank(address: StoreAddress, devices: list[torch.device], rank: int) -> tupl
 def check_weight_sync(devices: list[torch.device]) -> Outcome:
     """Sends a model from the first device to a process on each device, as to engines."""
     store, address = serve_store(_HOST, _TIMEOUT_S)
-    links = [Link(f"engine {n}", n == 0, address, _TIMEOUT_S) for n in range(len(devices))]
+    channels = [Channel(f"engine {n}", n == 0, address, _TIMEOUT_S) for n in range(len(devices))]
     weights = named_weights(random_model(TINY, torch.device("meta"))).items()
     manifest = Manifest({name: (tuple(w.shape), w.dtype) for name, w in weights}, _BUCKET_BYTES)
-    receivers = (partial(_receive, manifest, *pair) for pair in zip(links, devices, strict=True))
-    sent, *received = _in_processes(partial(_send, manifest, links, devices[0]), *receivers)
+    receivers = (partial(_receive, manifest, *pair) for pair in zip(channels, devices, strict=True))
+    sent, *received = _in_processes(partial(_send, manifest, channels, devices[0]), *receivers)
     del store
     ways = "within one device" + (" and between two" if len(devices) > 1 else "")
     if any(checksums != sent for checksums in received):
@@ -119,18 +119,18 @@ def check_weight_sync(devices: list[torch.device]) -> Outcome:
     return True, f"{len(sent)} tensors arrived whole, {ways}"
 
 
-def _send(manifest: Manifest, links: list[Link], device: torch.device) -> Checksums:
+def _send(manifest: Manifest, channels: list[Channel], device: torch.device) -> Checksums:
     _use(device)
     weights = ((name, w.detach()) for name, w in named_weights(random_model(TINY, device)).items())
-    checksums, failures = send(weights, manifest, links, device, with_checksums=True)
+    checksums, failures = send(weights, manifest, channels, device, with_checksums=True)
     if failures:
         raise StallError("; ".join(failures.values()))
     return checksums
 
 
-def _receive(manifest: Manifest, link: Link, device: torch.device) -> Checksums:
+def _receive(manifest: Manifest, channel: Channel, device: torch.device) -> Checksums:
     _use(device)
-    return {name: checksum(tensor) for name, tensor in receive(manifest, [link], 0, device)}
+    return {name: checksum(tensor) for name, tensor in receive(manifest, [channel], 0, device)}
 
 
 def check_vllm(target: Target) -> Outcome:
@@ -146,7 +146,7 @@ def _sleep_and_wake(target: Target, folder: str) -> Outcome:
     model, on_gpu = Model(path=folder), target.device.type == "cuda"
     config = VLLM(max_requests=4, memory_fraction=0.2, args={"enforce_eager": True})
     setup = EngineSetup(model, config, target.dtype, on_gpu, True, 128, has_temperature=False)
-    engine = VllmCopy(setup, find_model(model), _HOST)
+    engine = VllmBackend(setup, find_model(model), _HOST)
     prompts = [workloads.random_ids(TINY, 40, seed=0)]
     workloads.generate(engine.batcher, prompts, (4,))  # its prefix cache now has the old weights'
 

@@ -13,15 +13,15 @@ from xdapo.doctor import workloads
 from xdapo.doctor.machine import Outcome, Target
 from xdapo.doctor.parity import start_trainer
 from xdapo.doctor.workloads import QWEN_1_5B, TINY, Sizes, model_config, random_model
-from xdapo.engine.batcher import Batcher
-from xdapo.engine.decoders import BatchedDecoder
-from xdapo.engine.embedded import choose_decoder
+from xdapo.engine.embedded.backend import choose_decoder
+from xdapo.engine.embedded.batcher import Batcher
+from xdapo.engine.embedded.decoders import BatchedDecoder
 from xdapo.memory.limits import ESTIMATE_MARGIN
 from xdapo.memory.shape import ModelShape
 from xdapo.memory.trainer import TrainerMemory
-from xdapo.train.packing import Pack, fill_packs
-from xdapo.train.stats import step_metrics
-from xdapo.train.worker import TrainWorker
+from xdapo.trainer.packing import Pack, fill_packs
+from xdapo.trainer.stats import step_metrics
+from xdapo.trainer.worker import TrainWorker
 
 _RESPONSES = 8  # in a pack
 _LOSS = PolicyLoss(tis_cap=None)

@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from xdapo.engine.job import Job
 from xdapo.engine.protocol import Request, Sampling
-from xdapo.engine.serving import Stepper
-from xdapo.rollout import NOTHING, Generation, Ids, Rollout
-from xdapo.train.samples import Sample
+from xdapo.engine.serving import Scheduler
+from xdapo.trainer.samples import Sample
+from xdapo.types import NOTHING, Generation, Ids, Rollout
 
 Sizes = dict[str, Any]  # a transformers config's fields
 
@@ -87,7 +87,7 @@ def random_group(sizes: Sizes, number: int, prompt: int, lengths: Sequence[int])
     return samples
 
 
-def generate(batcher: Stepper, prompts: list[Ids], lengths: Sequence[int]) -> list[Sample]:
+def generate(batcher: Scheduler, prompts: list[Ids], lengths: Sequence[int]) -> list[Sample]:
     """Returns the engine's responses to each prompt: one of each length."""
     jobs = [
         Job(Request(prompt, NOTHING.ids, Sampling(length), group * len(lengths) + index, group))

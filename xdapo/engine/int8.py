@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xdapo.model.trunk import inner_linear_layers
+from xdapo.model.backbone import inner_linear_layers
 
 _LEAST_CUDA_ROWS = 17  # of torch._int_mm
 

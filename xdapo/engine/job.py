@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xdapo.engine.protocol import Request
-from xdapo.rollout import Finish, Generation, Ids, Routes
+from xdapo.types import Finish, Generation, Ids, Routes
 
 Decode = Callable[[list[int]], str]
 

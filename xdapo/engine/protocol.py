@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from xdapo.rollout import Generation, Ids
+from xdapo.types import Generation, Ids
 
 
 @dataclass(frozen=True)

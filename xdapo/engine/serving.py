@@ -14,11 +14,11 @@ from xdapo.engine.job import Job
 from xdapo.engine.meter import Meter
 from xdapo.engine.protocol import Request
 from xdapo.errors import StallError, XdapoError, describe
-from xdapo.rollout import Generation
-from xdapo.threads import WorkThread
+from xdapo.types import Generation
+from xdapo.utils.threads import WorkThread
 
 
-class Stepper(Protocol):
+class Scheduler(Protocol):
     def step(self, arrivals: list[Job]) -> list[Job]:
         """Extends the running jobs, and returns those that it finished."""
 
@@ -27,7 +27,7 @@ class Stepper(Protocol):
 
 
 class ServingEngine:
-    def __init__(self, batcher: Stepper, thread: WorkThread, stall_s: float) -> None:
+    def __init__(self, batcher: Scheduler, thread: WorkThread, stall_s: float) -> None:
         self.meter = Meter()
         self._batcher = batcher
         self._thread = thread

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from xdapo.errors import InputError
 from xdapo.judge.protocol import Judger
-from xdapo.rollout import Problem, Verdict
+from xdapo.types import Problem, Verdict
 
 _ANY_SOURCE = "*"
 

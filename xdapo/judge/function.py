@@ -9,8 +9,8 @@ import numpy as np
 
 from xdapo import config as c
 from xdapo.judge.protocol import Judger, right_or_wrong
-from xdapo.rollout import Problem, Verdict
-from xdapo.user_code import ColumnBinder, UserCalls
+from xdapo.types import Problem, Verdict
+from xdapo.utils.user_code import ColumnBinder, UserCalls
 
 
 class FunctionJudger(Judger):

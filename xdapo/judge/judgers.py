@@ -5,14 +5,14 @@ import re
 from xdapo import config as c
 from xdapo.config.judging import AnyJudger
 from xdapo.judge.combined import AfterMarker, SourceJudger, WeightedJudger
-from xdapo.judge.extract import read_answer
 from xdapo.judge.function import FunctionJudger
-from xdapo.judge.plain import LONGEST_ANSWER, compare_plainly, plain_number, tidy
+from xdapo.judge.math.extract import read_answer
+from xdapo.judge.math.plain import LONGEST_ANSWER, compare_plainly, plain_number, tidy
+from xdapo.judge.math.strict import StrictJudger
+from xdapo.judge.math.symbolic import SymbolicPool
 from xdapo.judge.protocol import Judger, right_or_wrong
-from xdapo.judge.strict import StrictJudger
 from xdapo.judge.style import StyleJudger
-from xdapo.judge.symbolic import SymbolicPool
-from xdapo.rollout import Problem, Verdict
+from xdapo.types import Problem, Verdict
 
 _READ_AT_ONCE = 100_000  # characters; a longer response is read where a deadline can stop it
 # What `\frac`, `\text` and `\right` become where `\` was not escaped.

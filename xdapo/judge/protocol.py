@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from xdapo.rollout import Problem, Verdict
+from xdapo.types import Problem, Verdict
 
 
 class Judger(Protocol):

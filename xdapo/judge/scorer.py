@@ -9,7 +9,7 @@ from xdapo.config import Overlong
 from xdapo.config.judging import JudgerSection
 from xdapo.errors import RunError, describe
 from xdapo.judge.protocol import Judger
-from xdapo.rollout import Finish, Problem, Rollout, Verdict
+from xdapo.types import Finish, Problem, Rollout, Verdict
 
 # The error rate is taken over this many calls, so that a few early errors stop nothing.
 _RATE_CALLS = 200

@@ -1,7 +1,7 @@
 """A reward for prompts with no gold answer: an ending, a moderate length, and varied words."""
 
 from xdapo.judge.protocol import Judger
-from xdapo.rollout import Problem, Verdict
+from xdapo.types import Problem, Verdict
 
 _ENDINGS = (".", "!", "?", "\u3002", "\uff01", "\uff1f")
 

@@ -12,10 +12,10 @@ from torch.nn.functional import linear, silu
 from xdapo.kernels.cpu import training
 from xdapo.kernels.cuda import experts, layers
 from xdapo.model.attention import PackedAttention
+from xdapo.model.backbone import key_shape, largest_size
 from xdapo.model.layout import lay_out
 from xdapo.model.logprobs import score_logits
 from xdapo.model.paged_attention import example_inputs, paged_attention
-from xdapo.model.trunk import key_shape, largest_size
 
 # A fast operation, its plain form, and the arguments of both.
 Case = tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]

@@ -18,8 +18,8 @@ from xdapo.kernels.cpu.training import lean_forwards
 from xdapo.kernels.cuda.modules import fusable_modules, fused_forwards
 from xdapo.kernels.forwards import Forwards
 from xdapo.model import attention
+from xdapo.model.backbone import largest_size
 from xdapo.model.paged_attention import DecodeAttention, paged_attention
-from xdapo.model.trunk import largest_size
 
 _IN_TRITON = {"head", "paged_attention"}
 _NOT_FUSED = {"cpu_layers"}

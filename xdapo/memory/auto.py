@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from xdapo.cluster.placement import place, trainer_counts
 from xdapo.config import VLLM, Disaggregated, Experiment
 from xdapo.errors import InputError
 from xdapo.kernels.selection import wants_fusion
 from xdapo.memory.estimate import MemoryInputs, estimate_memory
-from xdapo.memory.gpu import Gpu
 from xdapo.memory.trainer import FUSED_MODEL_TYPES
+from xdapo.resources.gpu import Gpu
+from xdapo.resources.placement import place, trainer_counts
 
 AUTOMATIC_FIELDS = (
     "engine.memory_fraction",

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 
-from xdapo.cluster.placement import Placement, place
 from xdapo.config import VLLM, Experiment
-from xdapo.engine.vllm import step_tokens
+from xdapo.engine.vllm.backend import step_tokens
 from xdapo.kernels.selection import wants_fusion
-from xdapo.memory.gpu import GB, Gpu
 from xdapo.memory.shape import ModelShape
 from xdapo.memory.trainer import Parts, TrainerMemory
+from xdapo.resources.gpu import GB, Gpu
+from xdapo.resources.placement import Placement, place
 
 _GIB = 2**30
 _LOGIT_BYTES = 16  # sampling holds about four copies in fp32

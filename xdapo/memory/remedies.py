@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from pydantic import ValidationError
 
-from xdapo.cluster.placement import place
 from xdapo.config import VLLM, Experiment
 from xdapo.config.overrides import apply_overrides
 from xdapo.errors import InputError
 from xdapo.memory.auto import resolve_settings
 from xdapo.memory.estimate import MemoryInputs, estimate_memory
+from xdapo.resources.placement import place
 
 Options = list[str]  # values of one setting as overrides on a command line, the mildest first
 

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from xdapo.config import LoRA
 from xdapo.errors import InputError
+from xdapo.model.backbone import decoder_layers, key_shape, largest_size
 from xdapo.model.lora import target_layers
-from xdapo.model.trunk import decoder_layers, key_shape, largest_size
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 
 from xdapo.config import LoRA, PolicyLoss, Trainer
 from xdapo.memory.shape import ModelShape
-from xdapo.train.moments import SLICE_ELEMENTS
+from xdapo.trainer.moments import SLICE_ELEMENTS
 
 Parts = dict[str, float]  # bytes that are held at one time, by name
 

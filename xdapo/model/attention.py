@@ -12,8 +12,8 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from xdapo.model.backbone import Attention, run_backbone
 from xdapo.model.layout import Layout, Places
-from xdapo.model.trunk import Attention, run_trunk
 
 KEYS_PER_TOKEN = 2  # how many key rows attention may gather at once, for each token of a pack
 _MAX_FLASH_HEAD_SIZE = 256
@@ -27,7 +27,7 @@ def run_packed(model: Any, layout: Layout, attention: Attention | None = None) -
     """Returns the last hidden states of a layout's row."""
     ids = torch.as_tensor(layout.ids, dtype=torch.long, device=model.device)
     positions = torch.as_tensor(layout.positions, device=model.device)
-    return run_trunk(model, ids, positions, attention or PackedAttention(layout, model.device))
+    return run_backbone(model, ids, positions, attention or PackedAttention(layout, model.device))
 
 
 class PackedAttention:

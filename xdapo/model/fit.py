@@ -4,10 +4,10 @@ import torch
 
 from xdapo.config import VLLM, Experiment
 from xdapo.errors import InputError
+from xdapo.model.backbone import inner_linear_layers
 from xdapo.model.lora import require_peft, target_layers
 from xdapo.model.routing import expert_blocks
 from xdapo.model.source import ModelSource
-from xdapo.model.trunk import inner_linear_layers
 
 
 def check_model_fits(experiment: Experiment, model: ModelSource, device: torch.device) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xdapo.rollout import Ids, Routes
+from xdapo.types import Ids, Routes
 
 Places = NDArray[np.int64]
 

@@ -11,8 +11,8 @@ from torch import nn
 from xdapo.config import LoRA
 from xdapo.config.messages import unknown
 from xdapo.errors import InputError
+from xdapo.model.backbone import inner_linear_layers
 from xdapo.model.routing import expert_blocks
-from xdapo.model.trunk import inner_linear_layers
 
 ADAPTER = "default"  # peft's name for a model's only one
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from xdapo.errors import describe
 from xdapo.model.attention import PackedAttention, run_packed
+from xdapo.model.backbone import UnsupportedModelError, pack_recurrent_layers, run_plain
 from xdapo.model.layout import Layout, lay_out
-from xdapo.model.trunk import UnsupportedModelError, pack_recurrent_layers, run_plain
-from xdapo.rollout import Ids
+from xdapo.types import Ids
 
 _PLACES = 4  # that are compared in each of two responses to one prompt
 _MARGIN = 4  # times the noise floor

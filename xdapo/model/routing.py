@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xdapo.errors import InputError
-from xdapo.model.trunk import decoder_layers, run_plain
-from xdapo.rollout import Routes
+from xdapo.model.backbone import decoder_layers, run_plain
+from xdapo.types import Routes
 
 
 def expert_blocks(model: Any) -> dict[int, Any]:

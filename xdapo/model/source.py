@@ -18,7 +18,7 @@ from xdapo.config import LoRA, Model
 from xdapo.config.messages import unknown
 from xdapo.errors import InputError
 from xdapo.model.lora import add_adapters, require_peft, with_adapter_merged
-from xdapo.rollout import Ids
+from xdapo.types import Ids
 
 log = logging.getLogger(__name__)
 

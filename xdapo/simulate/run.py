@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import cast
 
-from xdapo.buffer.filtering import classify
-from xdapo.buffer.replay import ReplayBuffer, StepRecord
 from xdapo.cluster.assignment import assign
-from xdapo.cluster.placement import Placement
 from xdapo.config import Experiment
 from xdapo.data.sampler import ProblemSampler
 from xdapo.judge.scorer import overlong_penalty
-from xdapo.rollout import Fate, Finish, Group, Ids, Outcome, Problem, Rollout, Verdict
+from xdapo.orchestrator.buffer.filtering import classify
+from xdapo.orchestrator.buffer.replay import ReplayBuffer, StepRecord
+from xdapo.resources.placement import Placement
 from xdapo.simulate.costs import FORWARD_SHARE, Costs
 from xdapo.simulate.engine import Sequence, VirtualEngine
 from xdapo.simulate.workload import Response, Workload
+from xdapo.types import Fate, Finish, Group, Ids, Outcome, Problem, Rollout, Verdict
 
 _PROBLEM = Problem("", [], "")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from xdapo.rollout import Verdict
+from xdapo.types import Verdict
 
 Response = tuple[int, Verdict]  # before any limit or overlong penalty
 

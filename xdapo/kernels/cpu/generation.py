@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from xdapo.kernels.cpu.linear import can_pack, gains, packed, plain_layers
 from xdapo.kernels.forwards import Forwards
-from xdapo.model.trunk import Attention, decoder_layers, transformers_class
+from xdapo.model.backbone import Attention, decoder_layers, transformers_class
 
 _FUSED = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
 

@@ -11,7 +11,7 @@ _USUAL_ROWS = 64  # of an engine's step
 _CPU_INFO = Path("/proc/cpuinfo")
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear` with no gradient."""
     if gains(weight) and x.numel() and not _mkl_is_fast():
         # Torch copies a transposed matrix on one thread, but a stack of them on all.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from xdapo.kernels.cpu.linear import gains, plain_layers, product
+from xdapo.kernels.cpu.linear import fast_linear, gains, plain_layers
 from xdapo.kernels.forwards import Forwards
-from xdapo.model.trunk import transformers_class
+from xdapo.model.backbone import transformers_class
 
 # Exactly down(act(gate(x)) * up(x)). Other classes with the same parts clamp or scale as well.
 _GATED = {"LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP"}
@@ -75,7 +75,7 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return product(x, weight, bias)
+        return fast_linear(x, weight, bias)
 
     @staticmethod
     @once_differentiable
@@ -83,8 +83,8 @@ class Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
         return (
-            product(d_output, weight.T) if for_x else None,
-            product(d_output.T, x.T) if for_weight else None,
+            fast_linear(d_output, weight.T) if for_x else None,
+            fast_linear(d_output.T, x.T) if for_weight else None,
             d_output.sum(0) if for_bias else None,
         )
 
@@ -102,17 +102,17 @@ class GatedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        return product(nn.functional.silu(gate).mul_(up), weight, bias)
+        return fast_linear(nn.functional.silu(gate).mul_(up), weight, bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
         *_, for_weight, for_bias = ctx.needs_input_grad
-        d_inner, opened = product(d_output, weight.T), nn.functional.silu(gate)
+        d_inner, opened = fast_linear(d_output, weight.T), nn.functional.silu(gate)
         d_up = d_inner * opened
         d_gate = torch.ops.aten.silu_backward(d_inner.mul_(up), gate)
-        d_weight = product(d_output.T, opened.mul_(up).T) if for_weight else None
+        d_weight = fast_linear(d_output.T, opened.mul_(up).T) if for_weight else None
         return d_gate, d_up, d_weight, d_output.sum(0) if for_bias else None
 
 

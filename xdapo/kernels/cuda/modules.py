@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from xdapo.kernels.cuda import experts, layers
 from xdapo.kernels.forwards import Forwards
-from xdapo.model.trunk import transformers_class
+from xdapo.model.backbone import transformers_class
 
 _DENSE = ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")
 _MIXTURES = ("Mixtral", "Qwen2Moe", "Qwen3Moe", "Glm4Moe")

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from xdapo.model.backbone import UnsupportedModelError
 from xdapo.model.paged_attention import BlockTable
-from xdapo.model.trunk import UnsupportedModelError
 
 MAX_HEAD_SIZE = 256
 

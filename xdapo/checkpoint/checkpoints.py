@@ -1,0 +1,78 @@
+"""Checkpoint folders: writing one, proving one whole, and which to keep."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from xdapo import config as c
+from xdapo.checkpoint.frames import FORMAT_VERSION, Record, check_format, frame, read_frames
+from xdapo.errors import InputError
+from xdapo.utils.disk import file_checksum, write_whole
+
+_STATE = "state.msgpack"
+_READERS = 16
+
+
+class DamageError(InputError):
+    """A checkpoint is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    header: Record
+    groups: list[Record]
+
+    @property
+    def step(self) -> int:
+        return int(self.header["step"])
+
+
+def write_state(folder: Path, header: Record, groups: list[Record]) -> None:
+    first = {"format_version": FORMAT_VERSION, "groups": len(groups), **header}
+    write_whole(folder / _STATE, map(frame, [first, *groups]))
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Reads every byte of it."""
+    header, *groups = [record for record, _ in read_frames(path / _STATE)] or [{}]
+    check_format(header.get("format_version", 0), path)
+    if header.get("groups") != len(groups):
+        raise DamageError(f"the checkpoint {path} is damaged: {_STATE} is missing or not whole")
+
+    def check(name: str) -> None:
+        try:
+            if file_checksum(path / name) != header["files"][name]:
+                raise DamageError(f"the checkpoint {path} is damaged: {name} has changed")
+        except FileNotFoundError:
+            raise DamageError(f"the checkpoint {path} is damaged: {name} is missing") from None
+        except OSError as error:
+            raise InputError(f"cannot read {path / name}: {error.strerror}") from None
+
+    with ThreadPoolExecutor(_READERS) as readers:
+        list(readers.map(check, header["files"]))
+    return Checkpoint(path.absolute(), header, groups)
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step}"
+
+
+def checkpoint_steps(run: Path) -> list[int]:
+    names = (path.name.removeprefix("step-") for path in run.glob("checkpoints/step-*"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def best_step(steps: Iterable[int], scores: Mapping[int, float]) -> int | None:
+    """The earliest, among equals."""
+    return max(sorted(scores.keys() & set(steps)), key=scores.__getitem__, default=None)
+
+
+def steps_to_keep(steps: list[int], config: c.Checkpoint, scores: Mapping[int, float]) -> set[int]:
+    kept = set(steps[-config.keep_last :])
+    if config.keep_every:
+        kept.update(step for step in steps if step % config.keep_every == 0)
+    if config.keep_best and (best := best_step(steps, scores)) is not None:
+        kept.add(best)
+    return kept

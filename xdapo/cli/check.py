@@ -1,0 +1,57 @@
+"""check a config, its data and this machine"""
+
+import json
+import math
+from argparse import ArgumentParser, Namespace
+
+from xdapo.cli.common import add_config_arguments, load
+from xdapo.config import Experiment
+from xdapo.data.locate import is_on_hub, locate
+from xdapo.errors import InputError
+from xdapo.resources.gpu import Gpu
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--download", action="store_true", help="fetch the model and the data for offline use"
+    )
+    parser.add_argument(
+        "--gpu-gb", metavar="SIZE", help="check for GPUs of this labelled size, not this machine"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_config_arguments(parser)
+
+
+def run(arguments: Namespace) -> None:
+    gpu = None if arguments.gpu_gb is None else _gpu(arguments.gpu_gb)
+    config = load(arguments, ("full", "--gpu-gb is given") if gpu else None)
+    from xdapo.cli.check_report import as_text, make_report
+    from xdapo.orchestrator.setup import make_plan
+
+    if arguments.download:  # first: a machine with a network often lacks the run's devices
+        _download(config.experiment)
+    plan = make_plan(config.experiment, gpu=gpu)
+    report = make_report(plan)
+    print(json.dumps(report) if arguments.json else as_text(report), flush=True)
+    plan.check_memory(may_refuse=bool(gpu))
+
+
+def _gpu(text: str) -> Gpu:
+    try:
+        gpu = Gpu.labelled(float(text))
+    except ValueError:
+        gpu = Gpu(math.nan)
+    if not 0 < gpu.total < math.inf:
+        raise InputError(f"--gpu-gb needs a GPU's size as a positive number, like 80, not {text!r}")
+    return gpu
+
+
+def _download(experiment: Experiment) -> None:
+    from xdapo.model.source import download
+
+    data = experiment.data
+    named = [source for own in experiment.eval_sets.values() for source in data.listed(own.data)]
+    for sources, held_out in ((data.sources("train"), False), (data.sources("eval") + named, True)):
+        for source in filter(is_on_hub, sources):
+            locate(source, held_out=held_out)
+    download(experiment.model)

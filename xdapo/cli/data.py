@@ -1,0 +1,72 @@
+"""print a source's problems as training reads them"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from xdapo.cli.common import print_line, until_the_reader_leaves
+from xdapo.config import Data, Source
+from xdapo.config.loading import load_config
+from xdapo.config.messages import explain
+from xdapo.data.problems import read_problems
+from xdapo.errors import InputError
+
+_FLAGS = {  # each is the field of `Source` with that name
+    "question_column": "the column that holds the question; a.b is b within a",
+    "answer_column": "the column that holds the gold answer",
+    "split": "of a folder, a hub name, or a JSON object with several lists",
+    "subset": "of a folder or a hub name",
+    "encoding": "of a text file that is not UTF-8, such as cp1252",
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", help="JSONL, JSON, parquet, CSV or TSV; a folder, glob or hub name")
+    parser.add_argument("--config", type=Path, help="use its data settings, and add the prompt")
+    for name, meaning in _FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar="NAME", help=meaning)
+    parser.add_argument(
+        "--no-require-answer",
+        dest="require_answer",
+        action="store_const",
+        const=False,
+        help="read rows that have no gold answer, for a judger of your own",
+    )
+
+
+def run(arguments: Namespace) -> None:
+    experiment = load_config(arguments.config).experiment if arguments.config else None
+    data = experiment.data if experiment else Data()
+    source, held_out = _source(arguments, data)
+    problems = read_problems(source, data, held_out=held_out)
+    renderer = None
+    if experiment:
+        from xdapo.data.prompts import Renderer
+        from xdapo.envs.environments import build_environment
+        from xdapo.model.source import find_model
+
+        environment = build_environment(experiment.agent)
+        renderer = Renderer(
+            data,
+            find_model(experiment.model).tokenizer,
+            environment.instructions if environment else None,
+        )
+        problems = renderer.tokenize(problems, source.name)
+    with until_the_reader_leaves():
+        for problem in problems:
+            rendered = {"prompt": renderer.render(problem)} if renderer else {}
+            row = {"id": problem.id, "messages": problem.messages, "answer": problem.answer}
+            print_line(row | rendered)
+
+
+def _source(arguments: Namespace, data: Data) -> tuple[Source, bool]:
+    """The config's source of that path, if it has one, and whether that is for evaluation."""
+    flags = {name: getattr(arguments, name) for name in (*_FLAGS, "require_answer")}
+    known = [(s, False) for s in data.sources("train")] + [(s, True) for s in data.sources("eval")]
+    same = [pair for pair in known if Path(pair[0].path) == Path(arguments.file)]
+    try:
+        source, held_out = same[0] if same else (Source(arguments.file), False)
+        return source.replace(**{k: v for k, v in flags.items() if v is not None}), held_out
+    except ValidationError as error:
+        raise InputError(explain(error)) from None

@@ -1,0 +1,156 @@
+"""judge a file of responses against their golds"""
+
+import asyncio
+import json
+import logging
+import sys
+from argparse import ArgumentParser, Namespace
+from collections import deque
+from collections.abc import Coroutine, Iterator
+from contextlib import redirect_stdout
+from functools import lru_cache
+from pathlib import Path
+from typing import TextIO
+
+from xdapo.cli.common import until_the_reader_leaves
+from xdapo.config import MathJudger, Source
+from xdapo.config.loading import load_config
+from xdapo.data.files import naming_file_in_errors, read_rows
+from xdapo.data.golds import gold_text
+from xdapo.data.rows import Row, RowError
+from xdapo.data.shapes import Shape
+from xdapo.errors import InputError, describe
+from xdapo.judge.judgers import build_judger
+from xdapo.judge.protocol import Judger
+from xdapo.types import Problem
+
+# How far judging runs ahead of the first row that has no verdict yet.
+_AHEAD_ROWS = 20_000
+_AHEAD_CHARACTERS = 1 << 24
+_ROWS_A_TURN = 64  # read between two turns of the event loop
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="JSONL rows with gold and response")
+    parser.add_argument("--config", type=Path, help="use its judger, not the default math judger")
+
+
+def run(arguments: Namespace) -> None:
+    results = sys.stdout
+    # Whatever a config or its judger prints is not a result.
+    with until_the_reader_leaves(), redirect_stdout(sys.stderr):
+        config = load_config(arguments.config).experiment.judger if arguments.config else None
+        asyncio.run(_judge_file(arguments.file, build_judger(config or MathJudger()), results))
+
+
+async def _judge_file(path: Path, judger: Judger, results: TextIO) -> None:
+    printer = _InOrder(results)
+    try:
+        try:
+            for response, problem in _cases(path, judger):
+                await printer.add(_line(judger, response, problem), len(response))
+        except InputError:
+            await printer.finish()  # the rows before a bad one still get their lines
+            raise
+        await printer.finish()
+    finally:
+        await printer.cancel()
+        await judger.close()
+    if not printer.rows:
+        raise InputError(f"{path} holds no rows")
+    log.info("%d rows: %d right, %d errors", printer.rows, printer.right, printer.errors)
+
+
+class _InOrder:
+    """Judges many rows at once, and prints their lines in the file's order."""
+
+    def __init__(self, results: TextIO) -> None:
+        self._results = results
+        self._pending: deque[tuple[asyncio.Task[Row], int]] = deque()
+        self._characters = 0
+        self.rows = self.right = self.errors = 0
+
+    async def add(self, line: Coroutine[None, None, Row], characters: int) -> None:
+        self._pending.append((asyncio.create_task(line), characters))
+        self._characters += characters
+        self.rows += 1
+        if self.rows % _ROWS_A_TURN == 0:
+            await asyncio.sleep(0)
+            self._print_finished()
+        while len(self._pending) >= _AHEAD_ROWS or self._characters > _AHEAD_CHARACTERS:
+            await self._wait_for_first()
+
+    async def finish(self) -> None:
+        while self._pending:
+            await self._wait_for_first()
+
+    async def cancel(self) -> None:
+        tasks = [task for task, _ in self._pending]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _wait_for_first(self) -> None:
+        await self._pending[0][0]
+        self._print_finished()
+
+    def _print_finished(self) -> None:
+        lines = []
+        while self._pending and self._pending[0][0].done():
+            task, characters = self._pending.popleft()
+            line = task.result()
+            self._characters -= characters
+            self.right += bool(line["correct"])
+            self.errors += bool(line["error"])
+            lines.append(json.dumps(line) + "\n")
+        print("".join(lines), end="", file=self._results, flush=True)
+
+
+def _cases(path: Path, judger: Judger) -> Iterator[tuple[str, Problem]]:
+    unreadable: list[int] = []
+    source = Source(path, question_column="response", answer_column="gold")
+    with naming_file_in_errors(str(path)):
+        for number, row in read_rows(path, source, Shape(source), with_repeats=True):
+            assert row is not None
+            try:
+                response, problem = _case(number, row)
+                if not judger.accepts(problem):
+                    unreadable.append(number)
+            except (RowError, InputError) as error:
+                raise RowError(str(error), number) from None
+            yield response, problem
+    if unreadable:
+        notice = "%s: the judger cannot read %d golds, which training would drop (first: row %d)"
+        log.warning(notice, path, len(unreadable), unreadable[0])
+
+
+def _case(number: int, row: Row) -> tuple[str, Problem]:
+    gold_column, response_column = _column_names(tuple(row))
+    gold, response = row.pop(gold_column), row.pop(response_column)
+    if not isinstance(response, str):
+        raise RowError(f"the response must be text, not {response!r:.80}")
+    return response, Problem(str(number), [], gold_text(gold), row)
+
+
+@lru_cache(maxsize=16)
+def _column_names(columns: tuple[str, ...]) -> list[str]:
+    found = []
+    for wanted in ("gold", "response"):
+        names = [name for name in columns if name.strip().lower() == wanted]
+        if len(names) != 1:
+            listed = ", ".join(map(repr, columns)) or "none"
+            raise RowError(f"it needs one column named {wanted}; its columns are {listed:.200}")
+        found += names
+    return found
+
+
+async def _line(judger: Judger, response: str, problem: Problem) -> Row:
+    line: Row = {"answer": None, "correct": None, "error": None}
+    try:
+        verdict = await judger.judge(response, problem)
+    except Exception as error:
+        return line | {"error": describe(error), "reward": None, "parts": {}}
+    line |= {"answer": verdict.answer, "correct": verdict.correct}
+    return line | {"reward": verdict.reward, "parts": dict(verdict.parts)}

@@ -1,0 +1,69 @@
+"""The actor that runs one engine."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from xdapo.cluster.base_actor import BaseActor
+from xdapo.cluster.weight_sync.channel import Channel
+from xdapo.cluster.weight_sync.transfer import Manifest, receive
+from xdapo.config import VLLM
+from xdapo.engine.backend import EngineBackend, EngineSetup
+from xdapo.engine.embedded.backend import EmbeddedBackend
+from xdapo.engine.meter import Meter
+from xdapo.engine.protocol import Request
+from xdapo.engine.serving import ServingEngine
+from xdapo.engine.vllm.backend import VllmBackend
+from xdapo.model.checksum import Checksums
+from xdapo.model.source import find_model
+from xdapo.types import Generation
+
+_HEARTBEAT_S = 1.0
+
+
+class EngineActor(BaseActor):
+    async def start(self, setup: EngineSetup) -> None:
+        self.copy = await self.thread.run(self._build, setup)
+        self._engine = ServingEngine(self.copy.batcher, self.thread, setup.config.stall_s)
+        self._tasks: dict[asyncio.Task[Generation], int] = {}
+        self._has_results = asyncio.Event()
+
+    def _build(self, setup: EngineSetup) -> EngineBackend:
+        source = find_model(setup.model)
+        if isinstance(setup.config, VLLM):
+            return VllmBackend(setup, source, self.address)
+        model = source.load_weights(torch.device("cuda" if setup.on_gpu else "cpu"), setup.dtype)
+        return EmbeddedBackend(
+            model, setup.config, setup.max_length, source.decode, setup.records_routes, setup.model
+        )
+
+    async def submit(self, requests: dict[int, Request]) -> None:
+        for ticket, request in requests.items():
+            task = asyncio.create_task(self._engine.generate(request))
+            task.add_done_callback(lambda _: self._has_results.set())
+            self._tasks[task] = ticket
+        await asyncio.sleep(0)  # they reach the engine before any later `interrupt`
+
+    async def collect(self) -> dict[int, Generation]:
+        """What has finished or been interrupted. It answers within a second even if nothing has."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_results.wait(), _HEARTBEAT_S)
+        self._has_results.clear()
+        return {self._tasks.pop(task): task.result() for task in list(self._tasks) if task.done()}
+
+    async def interrupt(self) -> None:
+        await self._engine.interrupt()
+
+    async def meter(self) -> Meter:
+        return self._engine.meter
+
+    async def sleep(self) -> None:
+        await self.thread.run(self.copy.sleep)
+
+    async def load(
+        self, manifest: Manifest, channels: list[Channel], version: int
+    ) -> list[Checksums]:
+        await self._engine.begin_version(version)
+        return await self.thread.run(self.copy.load, partial(receive, manifest, channels))

@@ -1,0 +1,140 @@
+"""The actor that runs one rank's train worker."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from xdapo.cluster.base_actor import BaseActor
+from xdapo.cluster.store import StoreAddress, open_store
+from xdapo.cluster.weight_sync.channel import Channel
+from xdapo.cluster.weight_sync.transfer import Manifest, send
+from xdapo.config import Model, PolicyLoss, Trainer
+from xdapo.errors import StallError
+from xdapo.model.checksum import Checksums
+from xdapo.model.source import find_model
+from xdapo.model.weights import named_weights
+from xdapo.trainer.packing import Pack
+from xdapo.trainer.parallel_dims import ParallelDims
+from xdapo.trainer.rank_assignment import RankMicrobatches
+from xdapo.trainer.sharding import sent_dtype
+from xdapo.trainer.stats import StepStats
+from xdapo.trainer.worker import TrainWorker
+from xdapo.types import Floats
+
+T = TypeVar("T")
+
+ABANDONED = "step abandoned"  # a key of the store
+
+
+@dataclass(frozen=True)
+class RankSetup:
+    model: Model
+    trainer: Trainer
+    loss: PolicyLoss
+    seed: int
+    dtype: torch.dtype
+    logs: Path
+    store: StoreAddress
+    count: int
+    rank: int
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class RankReport:
+    packs_sequences: bool
+    tensors: dict[str, tuple[tuple[int, ...], torch.dtype]]  # as they are sent
+
+
+class TrainerActor(BaseActor):
+    _progress: float | None = None  # when the running call, or its latest pack, began
+
+    async def start(self, setup: RankSetup) -> RankReport:
+        self._setup = setup
+        return await self._compute(self._start, setup)
+
+    async def notices(self) -> list[str]:
+        """A lone rank has no peer whose collective would time out."""
+        since = self._progress
+        if since and time.monotonic() - since > (limit := self._setup.store.timeout_s):
+            raise StallError(f"no progress for {limit:g} s (resources.collective_timeout_s)")
+        return await super().notices()
+
+    def _begin_pack(self) -> bool:
+        """Returns whether the step is abandoned."""
+        self._progress = time.monotonic()
+        return open_store(self._setup.store).check([ABANDONED])
+
+    def _start(self, setup: RankSetup) -> RankReport:
+        store, on_gpu = open_store(setup.store), setup.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(setup.device)
+        place = torch.device("meta" if setup.rank else "cpu")
+        model = find_model(setup.model).to_train(place, setup.dtype, setup.model.lora, setup.seed)
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=dist.PrefixStore("ranks", store),
+            rank=setup.rank,
+            world_size=setup.count,
+            timeout=setup.store.timeout,
+            device_id=setup.device if on_gpu else None,
+        )
+        team = None
+        if (size := setup.trainer.sequence_parallel) > 1:
+            team, _ = dist.new_subgroups(size, timeout=setup.store.timeout)
+        self.worker = TrainWorker(
+            model,
+            setup.trainer,
+            setup.loss,
+            setup.dtype,
+            ParallelDims(setup.device, setup.rank, setup.count, team),
+            is_abandoned=self._begin_pack,
+            settings=setup.model,
+            logs=setup.logs,
+        )
+        weights = named_weights(model).items()
+        tensors = {name: (tuple(w.shape), sent_dtype(w, setup.dtype)) for name, w in weights}
+        return RankReport(self.worker.policy.packs_sequences, tensors)
+
+    async def step(self, microbatches: RankMicrobatches, lr: float) -> StepStats:
+        return await self._compute(self.worker.step, microbatches, lr)
+
+    async def save(self, folder: Path, version: int) -> dict[str, Any] | None:
+        return await self._compute(self.worker.save, folder, version)
+
+    async def restore(self, folder: Path, state: dict[str, Any]) -> None:
+        await self._compute(self.worker.restore, folder, state)
+
+    async def logprobs(self, pack: Pack) -> Floats:
+        return await self._compute(self.worker.logprobs, pack)
+
+    async def send(
+        self, manifest: Manifest, channels: list[Channel]
+    ) -> tuple[Checksums, dict[str, str]]:
+        weights, setup = self.worker.weights(), self._setup
+        return await self._compute(send, weights, manifest, channels, setup.device, setup.rank == 0)
+
+    async def has_learnt(self) -> bool:
+        return await self._compute(lambda: self.worker.has_learnt)
+
+    async def export(self, folder: Path) -> None:
+        await self._compute(self.worker.export, folder, self._setup.model.lora)
+
+    async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        def call() -> T:
+            self._progress = time.monotonic()
+            try:
+                result = function(*arguments)
+            finally:
+                self._progress = None
+            if self._setup.device.type == "cuda":  # an engine on this GPU needs the memory next
+                torch.cuda.ipc_collect()
+                torch.cuda.empty_cache()
+            return result
+
+        return await self.thread.run(call)

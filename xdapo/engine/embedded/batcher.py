@@ -1,0 +1,143 @@
+"""Continuous batching: each step admits what fits and gives every running request one token.
+
+When the KV cache runs out of pages, the latest groups are preempted: they keep their tokens, wait
+again, and are prefilled anew once there is room.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xdapo.engine.embedded.decoders import Decoder
+from xdapo.engine.job import Decode, Job
+from xdapo.engine.protocol import Sampling
+from xdapo.engine.sampling import sample, uniform
+
+_SAMPLE_ROWS = 256  # bounds the [rows, vocabulary] tensors that sampling makes
+
+
+class Batcher:
+    def __init__(self, decoder: Decoder, decode: Decode) -> None:
+        self._decoder = decoder
+        self._decode = decode
+        self._waiting: defaultdict[int, list[Job]] = defaultdict(list)  # by group
+        self._running: list[Job] = []
+
+    @torch.inference_mode()
+    def step(self, arrivals: list[Job]) -> list[Job]:
+        """Returns the jobs that it finished."""
+        for job in arrivals:
+            self._waiting[job.request.group].append(job)
+        logits = []
+        if self._running:
+            logits.append(self._advance())
+        else:
+            self._decoder.drop_rows()
+        if admitted := self._admit():
+            logits.append(self._prefill(admitted, first_row=sum(map(len, logits))))
+        self._hand_out_routes(admitted)
+        self._sample(torch.cat(logits) if len(logits) > 1 else logits[0])
+        finished = [job for job in self._running if job.finish]
+        self._running = [job for job in self._running if not job.finish]
+        return finished
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        self._running = []
+        self._decoder.release()
+
+    def _advance(self) -> Tensor:
+        while True:
+            rows = dict.fromkeys((job.row, job.ids[-1]) for job in self._running)
+            parents = [parent for parent, _ in rows]
+            if self._decoder.can_advance(parents):
+                break
+            self._preempt()
+        numbers = {row: number for number, row in enumerate(rows)}
+        for job in self._running:
+            job.row = numbers[job.row, job.ids[-1]]
+        return self._decoder.advance(parents, [token for _, token in rows])
+
+    def _preempt(self) -> None:
+        """Sends the latest group back to wait, or one of its jobs if no other group is running."""
+        group = max(job.request.group for job in self._running)
+        jobs = [job for job in self._running if job.request.group == group]
+        if len(jobs) == len(self._running):
+            assert len(jobs) > 1, "the cache holds any one request"
+            jobs = jobs[-1:]
+        for job in jobs:
+            job.is_preempted = True
+        self._running = [job for job in self._running if not job.is_preempted]
+        self._waiting[group][:0] = jobs
+
+    def _admit(self) -> list[Job]:
+        """Whole groups, so that each prompt is prefilled once; in parts only if one never fits."""
+        admitted: list[Job] = []
+        pages = 0
+        for group in sorted(self._waiting):
+            jobs = self._waiting[group][: self._decoder.capacity()]
+            running = len(self._running) + len(admitted)
+            while not self._fits(jobs, running, pages):
+                if running:
+                    return admitted
+                jobs.pop()
+            admitted += jobs
+            pages += self._pages_needed(jobs)
+            del self._waiting[group][: len(jobs)]
+            if self._waiting[group]:  # no later group overtakes the rest of this one
+                break
+            del self._waiting[group]
+        return admitted
+
+    def _fits(self, jobs: list[Job], running: int, promised_pages: int) -> bool:
+        count = running + len(jobs)
+        if count > self._decoder.capacity():
+            return False
+        return promised_pages + self._pages_needed(jobs) <= self._decoder.page_budget(count)
+
+    def _pages_needed(self, jobs: list[Job]) -> int:
+        prompts = [job.request.prompt for job in jobs]
+        return self._decoder.pages_needed(prompts, [job.length for job in jobs])
+
+    def _prefill(self, jobs: list[Job], first_row: int) -> Tensor:
+        rows: dict[bytes, int] = {}
+        for job in jobs:
+            job.row = first_row + rows.setdefault(job.sequence().tobytes(), len(rows))
+            job.is_preempted, job.recomputed = False, len(job.ids)
+        self._running += jobs
+        return self._decoder.add([np.frombuffer(sequence, np.int32) for sequence in rows])
+
+    def _hand_out_routes(self, admitted: list[Job]) -> None:
+        by_row, prefilled = self._decoder.take_routes(), set(admitted)
+        for job in self._running if by_row else ():
+            if job.request.routed is None:
+                continue
+            routes = by_row[job.row]
+            if job in prefilled:  # it read every token, also those whose experts are known
+                # A copy, or a preempted job would keep the whole of each prefill alive.
+                routes = routes[job.request.routed + sum(map(len, job.routes)) :].copy()
+            job.routes.append(routes)
+
+    def _sample(self, logits: Tensor) -> None:
+        alike: defaultdict[tuple[Sampling, bool], list[Job]] = defaultdict(list)
+        for job in self._running:
+            sampling = job.request.sampling
+            alike[sampling, job.position >= sampling.min_tokens].append(job)
+        for (sampling, may_stop), all_jobs in alike.items():
+            for start in range(0, len(all_jobs), _SAMPLE_ROWS):
+                jobs = all_jobs[start : start + _SAMPLE_ROWS]
+                draws = [uniform(job.request.seed, job.position) for job in jobs]
+                own = _take(logits, [job.row for job in jobs])
+                tokens, logprobs = sample(own, draws, sampling, may_stop)
+                for job, token, logprob in zip(
+                    jobs, tokens.tolist(), logprobs.tolist(), strict=True
+                ):
+                    job.append(token, logprob, self._decode)
+
+
+def _take(logits: Tensor, rows: list[int]) -> Tensor:
+    """Without a copy once every job has a row of its own."""
+    first, end = rows[0], rows[0] + len(rows)
+    return logits[first:end] if rows == list(range(first, end)) else logits[rows]

@@ -1,0 +1,119 @@
+"""Mixed into each of vLLM's workers, to load the trainer's weights and to check that it did."""
+
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xdapo.config import Model
+from xdapo.engine.backend import WeightSource
+from xdapo.engine.int8 import quantize
+from xdapo.model.backbone import inner_linear_layers
+from xdapo.model.checksum import Checksums, checksum
+from xdapo.model.source import find_model
+from xdapo.model.weights import as_in_checkpoint
+
+_DERIVED = ("azp_adj", "input_scale", "q_scale", "k_scale", "v_scale", "prob_scale")  # by vLLM
+
+
+class WeightLoader:
+    def xdapo_start(self: Any, model: Model, quantization: str | None) -> None:
+        self.xdapo_skeleton = skeleton = find_model(model).skeleton()
+        layers = inner_linear_layers(skeleton) if quantization == "int8" else {}
+        self.xdapo_int8 = {f"{name}.weight" for name in layers}
+        if layers and self.device.type == "cpu":
+            _keep_scales_alive()
+            _give_amx_bf16()
+
+    def xdapo_load(self: Any, source: WeightSource) -> Checksums:
+        model = self.get_model()
+        derived = _DERIVED if self.xdapo_int8 else (*_DERIVED, "weight_scale")
+        expected = {name for name, _ in model.named_parameters() if not name.endswith(derived)}
+        ties = _tied_heads(model)
+        checksums: Checksums = {}
+        head_checksums: Checksums = {}  # of this worker's rows of each tied embedding
+        loaded: set[str] = set()
+
+        def arrivals() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in source(self.rank, self.device):
+                checksums[name] = checksum(tensor)
+                if name in ties:
+                    rows = ties[name].shard_indices
+                    own = tensor[rows.org_vocab_start_index : rows.org_vocab_end_index]
+                    head_checksums[name] = checksum(own)
+                if name in self.xdapo_int8:
+                    tensor, scales = quantize(tensor)
+                    yield f"{name}_scale", scales
+                yield name, tensor
+
+        def load_and_note(weights: Any) -> Any:
+            """vLLM itself only logs what it did not load."""
+            names = type(model).load_weights(model, weights)
+            loaded.update(expected if names is None else names)
+            return names
+
+        model.load_weights, usual_dtype = load_and_note, torch.get_default_dtype()
+        torch.set_default_dtype(self.model_config.dtype)  # as at the first load: kernels read it
+        try:
+            self.reload_weights(weights_iterator=as_in_checkpoint(self.xdapo_skeleton, arrivals()))
+        finally:
+            del model.load_weights
+            torch.set_default_dtype(usual_dtype)
+        if missing := expected - loaded:
+            raise RuntimeError(f"vLLM got no value for {len(missing)} weights, as {min(missing)}")
+        for name, head in ties.items():
+            held = checksum(head.weight[: head.shard_indices.num_org_elements])
+            if head_checksums.get(name, held) != held:  # absent if vLLM has another name for it
+                raise RuntimeError(f"vLLM's tied head did not follow {name}")
+            # On a CPU the head multiplies by a packed copy, which a reload leaves stale.
+            head.quant_method.process_weights_after_loading(head)
+        if self.device.type == "cpu":
+            _pack_experts(model)
+        torch.cuda.empty_cache()
+        return checksums
+
+
+def _keep_scales_alive() -> None:
+    """The CPU's int8 kernel points into a tensor of scales, which a reload would free."""
+    operations: Any = importlib.import_module("vllm._custom_ops")
+    if not (create := getattr(operations, "create_onednn_scaled_mm", None)):  # as in 0.35
+        return
+
+    def create_and_keep(weight: Tensor, scales: Tensor, *rest: Any) -> Any:
+        kernel = create(weight, scales, *rest)
+        kernel.xdapo_scales = scales
+        return kernel
+
+    operations.create_onednn_scaled_mm = create_and_keep
+
+
+def _give_amx_bf16() -> None:
+    """Rounds the inputs of the int8 kernel for CPUs with AMX, which takes no fp32."""
+    kernels: Any = importlib.import_module("vllm.model_executor.kernels.linear.scaled_mm.cpu")
+    kernel = kernels.CPUInt8ScaledMMLinearKernel
+    if not (apply := getattr(kernel, "_apply_weights_sgl", None)):
+        return
+
+    def apply_in_bf16(self: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
+        return apply(self, layer, x.bfloat16(), bias).to(x.dtype)
+
+    kernel._apply_weights_sgl = apply_in_bf16  # each load binds it anew
+
+
+def _pack_experts(model: Any) -> None:
+    """The CPU kernel reads a layout of its own, which vLLM makes only on the first load."""
+    for module in model.modules():
+        if hasattr(module, "w13_weight"):
+            module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
+
+
+def _tied_heads(model: Any) -> dict[str, Any]:
+    """By the name of the embedding whose weight they share."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return {
+        names[module.weight]: module
+        for path, module in model.named_modules()
+        if hasattr(module, "shard_indices") and names[module.weight] != f"{path}.weight"
+    }

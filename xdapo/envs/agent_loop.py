@@ -1,0 +1,37 @@
+"""Agent loops: what turns a problem into one finished rollout."""
+
+from dataclasses import replace
+from typing import Protocol
+
+from xdapo.engine.protocol import Generator, Request, Sampling
+from xdapo.errors import RunError
+from xdapo.types import Group, Rollout
+
+_ATTEMPTS = 3
+
+
+class AgentLoop(Protocol):
+    async def __call__(self, engine: Generator, group: Group, rollout: Rollout) -> bool:
+        """Extends the rollout by a turn, through any interruptions. Returns whether one follows."""
+
+
+class SingleTurn:
+    def __init__(self, sampling: Sampling, wants_routes: bool = False) -> None:
+        self.sampling = sampling
+        self._wants_routes = wants_routes
+
+    async def __call__(self, engine: Generator, group: Group, rollout: Rollout) -> bool:
+        sampling = replace(self.sampling, temperature=rollout.temperature)
+        errors = []
+        while rollout.finish is None:
+            routed = rollout.routed if self._wants_routes else None
+            request = Request(
+                group.problem.prompt, rollout.ids, sampling, rollout.seed, group.number, routed
+            )
+            generation = await engine.generate(request)
+            rollout.extend(generation)
+            if generation.error:
+                errors.append(generation.error)
+                if len(errors) == _ATTEMPTS:
+                    raise RunError(f"the engine failed {_ATTEMPTS} times; first with {errors[0]}")
+        return False

@@ -1,0 +1,273 @@
+"""Whether an answer says what the gold says: item by item, down to single expressions.
+
+Arguments are always (answer, gold), since some rules are not symmetric.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from xdapo.judge.math import algebra
+from xdapo.judge.math.notation import WORD, enclosed, is_pronounceable, normalise, split, wording
+from xdapo.judge.math.plain import plain_number
+from xdapo.judge.math.structure import NAME, Item, ascending, join_thousands, read_items
+from xdapo.judge.math.units import is_meaningful, split_unit
+
+T = TypeVar("T")
+
+_CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ea-e]) ?\)|([A-E])(?:[.):]|$))(?: (.+))?")
+_CLOCK = re.compile(r"(?:[01]?\d|2[0-4])(?: ?: ?[0-5]\d){1,2}")
+_MATRIX = re.compile(
+    r"[(\[]? ?\\begin\{([pb]?matrix|array)\}(?:\{[lcr]+\})?(.*)\\end\{\1\} ?[)\]]?"
+)
+_NAMES = re.compile(
+    rf"{NAME}(?: ?(?:[-+/]|\\cdot|\\times)? ?{NAME}){{0,5}}"
+)  # the `m + n` asked for
+_CALL = re.compile(r"(.+)\(([a-z](?:,[a-z])*)\)")
+_KIND = r"(?:(?:arbitrary|real|positive|natural|integer|constant|number)s? ?)"
+# The ways of saying that a letter is free, such as `for all x` or `, k ∈ Z`.
+_FREE_LETTER = re.compile(
+    rf"(?:,? ?\(?(?:for (?:all|any|some|every)|where) {_KIND}*|, ?(?=. ?∈)| \((?=. ?∈))([A-Za-z])"
+    rf"(?: ?(?:∈|in) ?\\mathbb\{{[RZN]\}}(?:\^\{{?[+*]\}}?)?| is (?:an?|any|some) {_KIND}+)? ?\)?$"
+)
+
+
+def equivalent(answer: str, gold: str) -> bool:
+    # A gold has one reading, or its groups of digits would pass for it.
+    answer, gold = normalise(answer), join_thousands(normalise(gold), if_in_doubt=True)
+    readings = dict.fromkeys(join_thousands(answer, if_in_doubt=joins) for joins in (True, False))
+    return any(_same_answer(reading, gold) for reading in readings)
+
+
+def _same_answer(answer: str, gold: str) -> bool:
+    if wording(answer) == wording(gold):
+        return bool(wording(gold))
+    (answer, given_domain), (gold, domain) = _split_domain(answer), _split_domain(gold)
+    if given_domain and domain and given_domain != domain:
+        return False
+    for given, wanted in ("cC", "Cc"):  # an arbitrary constant
+        is_swapped = not _has_letter(gold, given) and not _has_letter(answer, wanted)
+        if is_swapped and re.search(rf"\b{wanted}\b|\d{wanted}", gold) and _has_letter(gold, "x"):
+            answer = _rename(answer, {given: wanted})
+    is_set = "{}" in (enclosed(answer)[0], enclosed(gold)[0])
+    return _same_list(read_items(answer), read_items(gold), is_set)
+
+
+def _split_domain(text: str) -> tuple[str, str]:
+    """Parts `f(x) = x + c` from `, where c is an integer`."""
+    found = _FREE_LETTER.search(text.replace(WORD, ""))
+    if not found or not _has_letter(found.string[: found.start()], found[1]):
+        return text, ""
+    is_whole = re.search(r"integer|natural|\{[ZN]\}", found[0])
+    is_positive = re.search(r"positive|natural|\{N\}|[+*]", found[0])
+    domain = ("positive " if is_positive else "") + ("integers" if is_whole else "reals")
+    rest = found.string[: found.start()]
+    # In `x > 0, x ∈ Z` the domain is part of the answer.
+    return (text, "") if domain != "reals" and ascending(rest)[1] else (rest, domain)
+
+
+def _has_letter(text: str, letter: str) -> bool:
+    return _rename(text, {letter: ""}) != text
+
+
+def _rename(text: str, letters: dict[str, str]) -> str:
+    return re.sub(rf"[\\{WORD}][A-Za-z]+|[A-Za-z]{{4,}}|.", lambda m: letters.get(m[0], m[0]), text)
+
+
+def _same_list(answer: list[Item], gold: list[Item], is_set: bool) -> bool:
+    if len(answer) != len(gold):
+        is_respelt = len({item.value for item in answer if not item.name}) == len(answer)
+        if len(gold) == 1 and is_respelt and all(_same_item(item, gold[0]) for item in answer):
+            return True  # `3/2 or 1.5`
+        if len(gold) == 1 and not is_set and (values := _as_tuple(answer, gold[0])):
+            return _same_value(values, gold[0].value)
+        if len(answer) == 1 and not is_set and (values := _as_tuple(gold, answer[0])):
+            return _same_value(answer[0].value, values)
+        return False
+    # Only order says which is which in `1, 2` for `x = 1, y = 2`. Roots `x_1, x_2` have none.
+    roles = {re.sub(r"_\{\d\}", "", item.name) or split_unit(item.value)[1] for item in gold}
+    is_unnamed = not any(item.name or split_unit(item.value)[1] for item in answer)
+    if len(roles - {""}) > 1 and is_unnamed:
+        return all(map(_same_item, answer, gold))
+    return _in_any_order(answer, gold, _same_item)
+
+
+def _in_any_order(answer: Sequence[T], gold: Sequence[T], same: Callable[[T, T], bool]) -> bool:
+    left = list(answer)
+    for wanted in gold:
+        found = next((index for index, item in enumerate(left) if same(item, wanted)), None)
+        if found is None:
+            return False
+        del left[found]
+    return not left
+
+
+def _as_tuple(items: list[Item], other: Item) -> str | None:
+    """`x = 1, y = 2` or `1, 2, 3` as the tuple that `other` may be."""
+    if any(item.is_range for item in (*items, other)) or not enclosed(other.value)[0]:
+        return None
+    names, values = [item.name for item in items], [item.value for item in items]
+    if not any(names):
+        low, high = map(plain_number, values[:2])
+        if len(values) == 2 and (low is None or high is None or low < high):
+            return None  # `(1, 2)` may be an interval
+    elif len(set(names) - {""}) < len(names):
+        return None
+    elif other.name.startswith("(") or set(names) <= set("abcxyz"):
+        order = split(other.name[1:-1], ",") if other.name.startswith("(") else sorted(names)
+        if sorted(order) != sorted(names):
+            return None
+        values = [values[names.index(name)] for name in order]
+    return f"({','.join(values)})"
+
+
+def _same_item(answer: Item, gold: Item) -> bool:
+    value, names = answer.value, {answer.name, gold.name}
+    given_call, call = _CALL.fullmatch(answer.name), _CALL.fullmatch(gold.name)
+    if given_call and call and given_call[1] == call[1] and len(given_call[2]) == len(call[2]):
+        letters = dict(zip(given_call[2].split(","), call[2].split(","), strict=True))
+        if not any(_has_letter(value, new) for new in letters.values() if new not in letters):
+            value, names = _rename(value, letters), {gold.name}  # `f(n) = 2n` is `f(x) = 2x`
+    elif (given_call or call) and "y" in names:
+        names.remove("y")
+    elif gold.name and not answer.name and _NAMES.fullmatch(other := split(value, "=")[0]):
+        names.add(other if other != value else "")  # `x + y = 7` does not say `x = 7`
+    if len(names - {""}) < 2 and _same_value(value, gold.value):
+        return True
+    return _same_relation(answer.written, gold)
+
+
+def _same_relation(answer: str, gold: Item) -> bool:
+    """Equations and inequalities, whatever side their terms are on."""
+    if gold.name and algebra.count_variables(*split(gold.written, "[=<>≤≥≠]")) < 2:
+        return False  # `2x = 10` is the question to which `x = 5` is the answer
+    (given, given_signs), (wanted, signs) = ascending(answer), ascending(gold.written)
+    if not signs and not given_signs:
+        given, wanted = split(answer, "="), split(gold.written, "=")
+        if len(given) == 1 and _has_letter(answer, "x") and not _has_letter(answer, "y"):
+            given = ["y", answer]
+    if given_signs != signs or not len(given) == len(wanted) > 1:
+        return False
+    if len(wanted) > 2:
+        return all(map(algebra.same_expression, given, wanted))
+    return algebra.same_relation(given, wanted, is_directed=signs in ("<", "≤"))
+
+
+def _same_value(answer: str, gold: str) -> bool:
+    if wording(answer) == wording(gold):
+        return bool(wording(gold))
+    answer, gold = (re.sub(r"(?<=\S) ?≈ ?-?\d+\.\d+$", "", text) for text in (answer, gold))
+    given, wanted = split(answer, "="), split(gold, "=")
+    if len(wanted) > 1:  # a value only if it is worked out, as in `1/2 = 0.5`
+        is_worked = all(_same_value(side, wanted[-1]) for side in wanted[:-1])
+        return is_worked and _same_value(answer, wanted[-1])
+    if len(given) > 1:
+        steps = given[1:] if _NAMES.fullmatch(given[0]) else given
+        return all(_same_value(step, gold) for step in steps)
+    for rule in (_same_choice, _same_brackets):
+        if (verdict := rule(answer, gold)) is not None:
+            return verdict
+    return _same_quantity(answer, gold)
+
+
+def _same_choice(answer: str, gold: str) -> bool | None:
+    """`C`, `(C)` and `(C) 12`. None if neither is a choice."""
+    given, wanted = (_CHOICE.fullmatch(text.replace(WORD, "").strip()) for text in (answer, gold))
+    if given and given[3]:
+        words = re.findall("[A-Za-z]+", given[3])
+        if any(re.fullmatch("[A-E]", word) or is_meaningful(word) for word in words):
+            return False
+    if given and wanted:
+        is_same = (given[1] or given[2]).upper() == (wanted[1] or wanted[2]).upper()
+        return is_same and (not (given[3] and wanted[3]) or _same_value(given[3], wanted[3]))
+    if given and given[3]:
+        return _same_value(given[3], gold)
+    if wanted and wanted[3]:
+        return _same_value(answer, wanted[3])
+    return None
+
+
+def _same_brackets(answer: str, gold: str) -> bool | None:
+    """Matrices, tuples, intervals and sets within lists. None if neither is one."""
+    given_rows, rows = _rows(answer), _rows(gold)
+    if given_rows and rows:
+        shapes = [[len(row) for row in matrix] for matrix in (given_rows, rows)]
+        cells = [[cell for row in matrix for cell in row] for matrix in (given_rows, rows)]
+        return shapes[0] == shapes[1] and all(map(_same_value, *cells))
+    (given_kind, given), (kind, wanted) = _members(answer, given_rows), _members(gold, rows)
+    if not given_kind or not kind:
+        return None
+    if given_rows or rows:  # a vector or matrix written on one line
+        given_kind, kind = given_kind.replace("[]", "()"), kind.replace("[]", "()")
+    if given_kind != kind or len(given) != len(wanted):
+        return False
+    if kind == "{}":
+        return _in_any_order(given, wanted, _same_value)
+    if rows or given_rows:
+        given, wanted = ([re.sub(r"^\[(.*)\]$", r"(\1)", m) for m in ms] for ms in (given, wanted))
+    return all(map(_same_value, given, wanted))
+
+
+def _rows(text: str) -> list[list[str]]:
+    matrix = _MATRIX.fullmatch(text)
+    if not matrix or "\\begin" in matrix[2]:
+        return []
+    return [split(row, "&") for row in split(matrix[2], r"\\\\") if row]
+
+
+def _members(text: str, rows: list[list[str]]) -> tuple[str, list[str]]:
+    if rows:
+        lines = [row[0] if len(row) == 1 else f"({','.join(row)})" for row in rows]
+        return "()", rows[0] if len(rows) == 1 else lines
+    brackets, inner = enclosed(text)
+    members = split(inner, "[,;]")
+    return (brackets, members) if len(members) > 1 or text.startswith("\\{") else ("", [])
+
+
+def _same_quantity(answer: str, gold: str) -> bool:
+    """A unit may be left out, but two units must agree."""
+    (given, given_unit), (wanted, unit) = split_unit(answer), split_unit(gold)
+    if ":" in given + wanted and {given_unit, unit} & {"am", "pm"}:
+        return len({given_unit, unit} - {""}) == 1 and _same_time(given, wanted)
+    if given_unit == unit:
+        return _same_number(given, wanted)
+    if (given_unit and unit) or given_unit.startswith("_"):
+        return False
+    if "%" in (given_unit, unit):
+        if _same_number(f"100({given})" if unit else f"({given})/100", wanted):
+            return True
+        if (face := plain_number(wanted)) is not None and -1 < face < 1:
+            return False  # a bare 0.5 is a half, not 0.5%
+    if "°" in (given_unit, unit) and "\\pi" in (given if unit else wanted):
+        return _same_number(f"180({given})/\\pi" if unit else f"({given})\\pi/180", wanted)
+    return _same_number(given, wanted)
+
+
+def _same_time(answer: str, gold: str) -> bool:
+    return wording(answer).lstrip("0") == wording(gold).lstrip("0")
+
+
+def _is_lowest_ratio(clock: str) -> bool:
+    """A gold ratio is in lowest terms, so `15:16` may be one, and `12:30` and `1:05` are times."""
+    terms = split(clock, ":")
+    return math.gcd(*map(int, terms)) == 1 and not any(term.startswith("0") for term in terms)
+
+
+def _same_number(answer: str, gold: str) -> bool:
+    """Times of day, ratios and expressions."""
+    if wording(answer) == wording(gold):
+        return True
+    if _CLOCK.fullmatch(gold) and (_CLOCK.fullmatch(answer) or not _is_lowest_ratio(gold)):
+        return _same_time(answer, gold)
+    if all(re.fullmatch(f"[A-Za-z {WORD}]+", text) for text in (answer, gold)):
+        # As products, `east` would equal `seat`, and the order `BCA` would equal `ABC`.
+        runs = f"{answer} {gold}".split()
+        if any(map(is_pronounceable, runs)) or answer.isupper() or gold.isupper():
+            return False
+    given, wanted = split(answer, ":"), split(gold, ":")
+    if max(len(given), len(wanted)) > 2:
+        given, wanted = ([f"({t})/({terms[0]})" for t in terms] for terms in (given, wanted))
+        return len(given) == len(wanted) and all(map(algebra.same_expression, given, wanted))
+    answer, gold = (f"({t[0]})/({t[1]})" if len(t) == 2 else t[0] for t in (given, wanted))
+    return algebra.same_expression(answer, gold)

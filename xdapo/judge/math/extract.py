@@ -1,0 +1,218 @@
+"""Finds the answer that a response states. Every search takes time linear in its length."""
+
+import re
+from typing import NamedTuple
+
+from xdapo.judge.math.plain import LATEX_TEXT, LONGEST_ANSWER, plain_digits, tidy
+from xdapo.judge.math.units import is_meaningful
+
+# Patterns that scan a whole response start with a literal, which `re` finds many times faster.
+_BOX = re.compile(r"\\(?:boxed|fbox)\s{0,4}\{")
+_BRACE = re.compile(r"\\[\\{}]|\{|\}")
+_BOX_OR_BRACE = re.compile(f"{_BOX.pattern}|{_BRACE.pattern}")
+_LABEL = re.compile(r"[Aa](?i:nswer(?<![a-z]answer)(?: is)?)[*_} \t]{0,6}[:\uff1a]")
+_IN_PASSING = re.compile(r"(?i:\b(?:the|this|my|our|your)) answer\W*\Z")  # "check the answer:"
+_CHECKING = re.compile(r"(?i:(?:check|verify|confirm|test)(?:ing)? \w+ (?:final )?answer)\W*\Z")
+_OPENING_LABEL = re.compile(rf"(?:\\\w+\{{|[* ]){{0,6}}(?i:the )?(?i:final )?{_LABEL.pattern}")
+_LEAD_IN = re.compile(r"[\s*_}]*(?:(?:\\\[|\$\$)\s*)?(?i:the (?:final )?answer is:? ?)?")
+_SENTENCE_END = re.compile(r"\n|\Z|(?<!\.)\.[*_]{0,2} (?=[A-Z])(?!Or\b)")
+_HASHES = re.compile(r"####(?<!#####)(?!#)[ \t]*([^\n]*)")
+_NUMBERED_HEADING = re.compile(r"\d+[.)] +\S")
+_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3}")
+_OR = re.compile(r"(?<!hether )\b[Oo]r\b")
+_MARKUP = re.compile(r"\\(?:text\w{0,2}|q?quad|[$()\[\] ,;!])|[$*{}]")
+_NEGATION = re.compile(
+    r"(?i:\b(?:not|never|cannot|except|than|at least|at most|anything but)|n't|\\neq?|≠)"
+    r"(?: (?:be|equal|to|exactly))*$"
+)
+_LIST_SEPARATOR = re.compile(r"[,;]|\band\b")
+_BARE_VALUE = re.compile(
+    r"(?:(?i:maybe|perhaps) )?(?:[A-Z]|(?>\\[a-z]+|[\W\d_]|\b[a-z]\b)+(?: [a-z]+)?)"
+)
+_NEAR = 200  # characters around a box that can qualify it, or in a sentence that repeats it
+_BETWEEN_GUESSES = re.compile(
+    r"(?:[ \t,;$]|\\[()]|\\text\{|\}|\\quad|and){0,40}|[^\n.]{0,20}\bor\b[^\n.]{0,20}"
+)
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?\$?(?:\\[dt]?frac\{\d+\}\{\d+\}"
+    r"|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?)"
+)
+
+
+class _Statement(NamedTuple):
+    start: int
+    end: int
+    answer: str
+
+
+def read_answer(response: str, extract: str) -> str:
+    """The answer, tidied; empty if there is none, and cut short if it is too long to be one."""
+    answer = (stated_answer if extract == "stated" else last_number)(response) or ""
+    if len(answer) <= 2 * LONGEST_ANSWER:
+        answer = tidy(answer)
+    return answer if len(answer) <= LONGEST_ANSWER else answer[:LONGEST_ANSWER] + "..."
+
+
+def stated_answer(text: str) -> str | None:
+    """The last of `\\boxed{x}`, `Answer: x` and `#### x`."""
+    labels = _labels(text)[-2:]
+    found = list(labels)
+    if "####" in text and (hashes := _last_hashes(text)):
+        found.append(hashes)
+    if "box" in text and (boxes := _last_boxes(text)):
+        found = [other for other in found if not boxes.start < other.start < boxes.end]
+        label = next((one for one in labels if one.start < boxes.start < one.end), None)
+        if label and _is_qualified(text, boxes, label):
+            boxes = boxes._replace(answer=label.answer.replace("\\boxed", ""))
+        found.append(boxes)
+    found.sort()
+    if len(found) > 1 and found[-1] in labels and _repeats(found[-1].answer, found[-2].answer):
+        found.pop()
+    return found[-1].answer if found else None
+
+
+def last_number(text: str) -> str | None:
+    numbers = _NUMBER.findall(plain_digits(text))
+    return numbers[-1].replace("$", "") if numbers else None
+
+
+def _is_qualified(text: str, box: _Statement, label: _Statement) -> bool:
+    """Whether a label's sentence denies its box, or sets other guesses beside it."""
+    sides = _LABEL.sub("", text[label.start : box.start], count=1), text[box.end : label.end]
+    before, after = (" ".join(_MARKUP.sub(" ", side).split()) for side in sides)
+    for side, nearest in ((before, -1), (after, 0)):
+        # An `or` further off, with no number about, is prose: "the red or blue balls number ..."
+        parts = _OR.split(side)
+        if len(parts) > 1 and (len(parts[nearest].split()) < 3 or re.search(r"\d", side)):
+            return True
+    neighbours = _neighbours(before[-_NEAR:], after[:_NEAR])
+    rivals = (one for one in neighbours if one != box.answer and re.search(r"\w", one))
+    return bool(_NEGATION.search(before[-_NEAR:])) or any(map(_BARE_VALUE.fullmatch, rivals))
+
+
+def _neighbours(before: str, after: str) -> list[str]:
+    """What would come just before and after a box, if it were an item of a list."""
+    earlier, later = _LIST_SEPARATOR.split(before), _LIST_SEPARATOR.split(after)
+    if not re.fullmatch(r"[\d. ]*", earlier[-1]):  # the box ends a clause, as in `so x =`
+        earlier = []
+    if len(later[0].split()) > 1:  # it begins one
+        later = []
+    elif not re.match(r"\d", later[0]):  # its unit
+        del later[0]
+    return [next(filter(None, map(str.strip, side)), "") for side in (earlier[::-1], later)]
+
+
+def _repeats(sentence: str, answer: str) -> bool:
+    """Whether it only puts a number that was already stated into words."""
+    if max(len(sentence), len(answer)) > _NEAR or not _WORD.search(sentence):
+        return False
+    sentence, answer = (
+        re.sub(r"(?<=\d),(?=\d{3})|\*\*|\\[()]", "", tidy(text)) for text in (sentence, answer)
+    )
+    before, found, after = f"{sentence} ".replace(", ", " ").partition(f" {answer} ")
+    words = f"{before} {after}".split()
+    return bool(found and re.search(r"\d", answer)) and all(map(_is_neutral, words))
+
+
+def _is_neutral(word: str) -> bool:
+    """Whether it leaves the value of a number beside it alone."""
+    if word in ("a", "A", "I", "is"):
+        return True
+    is_word = re.fullmatch(r"[A-Za-z]{2,}(?:'s)?", word) and word not in ("squared", "cubed", "pi")
+    return bool(is_word) and not is_meaningful(word)
+
+
+def _without_label(content: str) -> str:
+    label = _OPENING_LABEL.match(content)
+    return _without_stray_braces(content[label.end() :]) if label else content
+
+
+def _without_stray_braces(answer: str) -> str:
+    """Less those that close a group around its label, as in `\\text{Answer: 5}`."""
+    depth = 0
+
+    def kept(token: re.Match[str]) -> str:
+        nonlocal depth
+        if token[0] == "}" and not depth:
+            return " "
+        depth += (token[0] == "{") - (token[0] == "}")
+        return token[0]
+
+    return (_BRACE.sub(kept, answer) if "}" in answer else answer).strip()
+
+
+def _last_boxes(text: str) -> _Statement | None:
+    """Boxes side by side are one answer, so that a row of guesses is not taken for its last."""
+    boxes = _closed_boxes(text)
+    if not boxes:
+        return None
+    row = [boxes.pop()]
+    while boxes and boxes[-1][2] <= row[-1][0]:
+        if not _BETWEEN_GUESSES.fullmatch(text, boxes[-1][2], row[-1][0]):
+            break
+        row.append(boxes.pop())
+    contents = (_without_label(text[start : end - 1].strip()) for _, start, end in reversed(row))
+    answer = ", ".join(filter(None, dict.fromkeys(contents)))
+    return _Statement(row[-1][0], row[0][2], answer) if answer else None
+
+
+def _closed_boxes(text: str) -> list[tuple[int, int, int]]:
+    """Where each starts, its content starts, and it ends."""
+    boxes: list[tuple[int, int, int]] = []
+    opened: list[tuple[int, tuple[int, int]]] = []  # each open box's depth and span
+    position = 0
+    while first := _BOX.search(text, position):
+        depth, position = 0, len(text)
+        for token in _BOX_OR_BRACE.finditer(text, first.start()):
+            if token[0] == "}":
+                depth -= 1
+                if opened[-1][0] == depth:
+                    boxes.append((*opened.pop()[1], token.end()))
+                if not opened:
+                    position = token.end()
+                    break
+            elif len(token[0]) != 2:  # not an escaped character
+                if token[0] != "{":
+                    opened.append((depth, token.span()))
+                depth += 1
+    return boxes
+
+
+def _labels(text: str) -> list[_Statement]:
+    """A label's answer is the rest of its sentence, further labels included."""
+    labels, position = [], 0
+    while label := _LABEL.search(text, position):
+        lead_in = _LEAD_IN.match(text, label.end())
+        assert lead_in
+        if _LABEL.match(text, lead_in.end()):  # a heading above the real label
+            position = lead_in.end()
+            continue
+        end = _SENTENCE_END.search(text, lead_in.end())
+        assert end
+        position = end.start()
+        answer = _without_stray_braces(text[lead_in.end() : position])
+        if answer and (answer.isdigit() or not _is_in_passing(text, label, answer)):
+            labels.append(_Statement(label.start(), position, answer))
+    return labels
+
+
+def _is_in_passing(text: str, label: re.Match[str], answer: str) -> bool:
+    """Whether prose follows "the answer:", or a calculation follows "check the answer:"."""
+    phrase = text[max(label.start() - 24, 0) : label.end()]
+    if _CHECKING.search(phrase) and "=" in answer:
+        return True
+    return bool(_IN_PASSING.search(phrase)) and _has_words(answer)
+
+
+def _last_hashes(text: str) -> _Statement | None:
+    for match in reversed(list(_HASHES.finditer(text))):
+        answer = match[1].strip()
+        is_heading = _has_words(answer) or _NUMBERED_HEADING.match(answer)
+        if answer and not is_heading:
+            return _Statement(*match.span(), answer)
+    return None
+
+
+def _has_words(answer: str) -> bool:
+    maths = LATEX_TEXT.sub("", answer)
+    return bool(_WORD.search(maths)) or any(c.isalpha() and c > "\u0400" for c in maths)

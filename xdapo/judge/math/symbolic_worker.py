@@ -1,0 +1,81 @@
+"""The process that judges what may take any time: algebra, and reading a huge response.
+
+In come JSON lines: the text in pieces, then [gold, extract, deadline]. Out goes
+[answer, correct], or null if memory ran out.
+"""
+
+import ctypes
+import json
+import logging
+import math
+import resource
+import signal
+import sys
+from typing import NoReturn
+
+import psutil
+import sympy.physics.units  # noqa: F401  `simplify` needs it, and it evaluates text as it loads
+from sympy.parsing import sympy_parser
+
+from xdapo.judge.math import algebra
+from xdapo.judge.math.equivalence import equivalent
+from xdapo.judge.math.extract import read_answer
+from xdapo.judge.math.plain import compare_plainly
+
+_SPARE_BYTES = 1 << 30
+_PR_SET_PDEATHSIG = 1
+
+
+def confine() -> None:
+    # `sympify`, `S`, `Number` and `parse_expr` all run a string through this one function.
+    sympy_parser.eval_expr = _refuse_to_evaluate
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        limit = psutil.Process().memory_info().vms + _SPARE_BYTES
+        inherited, _ = resource.getrlimit(resource.RLIMIT_AS)
+        if inherited == resource.RLIM_INFINITY or limit < inherited:
+            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def _refuse_to_evaluate(*_: object) -> NoReturn:
+    raise ValueError("text is never run as code")
+
+
+def _judge(text: str, gold: str, extract: str | None) -> tuple[str, bool]:
+    answer = read_answer(text, extract) if extract else text
+    if (plainly := compare_plainly(answer, gold)) is not None:
+        return answer, plainly
+    algebra.forget()
+    try:
+        return answer, equivalent(answer, gold)
+    except MemoryError:
+        raise
+    except Exception:  # sympy's, on nonsense. As an error it would spare the answer its penalty.
+        return answer, False
+
+
+def main() -> None:
+    logging.disable()
+    observations, sys.stdout = sys.stdout, sys.stderr
+    confine()
+    equivalent("\\frac{|x|}{2} + |x|", "|3x/2|")  # the first call is slow: not within a deadline
+    print("null", file=observations, flush=True)
+    pieces: list[str] = []
+    for line in sys.stdin:
+        if isinstance(message := json.loads(line), str):
+            pieces.append(message)
+            continue
+        gold, extract, deadline_s = message
+        signal.alarm(math.ceil(deadline_s) + 2)  # where no signal tells of the parent's death
+        try:
+            reply = _judge("".join(pieces), gold, extract)
+        except MemoryError:
+            reply = None
+        signal.alarm(0)
+        pieces.clear()
+        print(json.dumps(reply), file=observations, flush=True)
+
+
+if __name__ == "__main__":
+    main()

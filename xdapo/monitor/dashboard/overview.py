@@ -1,0 +1,128 @@
+"""All that the page shows of its runs, but for their samples."""
+
+import json
+import os
+import re
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+
+from xdapo.monitor.dashboard.reader import Row, RunReader, number
+from xdapo.monitor.dashboard.series import Table, plot, tabulate
+from xdapo.monitor.health import check_health, dotted
+from xdapo.monitor.metrics import has_accuracy
+from xdapo.monitor.secrets import without_secrets
+from xdapo.monitor.status import HEARTBEAT_S
+
+_SILENCE_S = 9 * HEARTBEAT_S
+_RECENT = 10  # steps, for the speed
+_PLACE = ("name", "work_dir")  # they tell runs apart, and are no difference between them
+_BY_VERDICT = re.compile(r"accuracy|pass@|maj@")
+
+
+def curves(readers: list[RunReader]) -> Row:
+    """A line for each run, or for each set of runs that differ only in their seed."""
+    names, configs = run_names(readers), [_settings(reader) for reader in readers]
+    alike: defaultdict[str, list[int]] = defaultdict(list)
+    for index, config in enumerate(configs):
+        rest = {key: value for key, value in config.items() if key != "seed"}
+        alike[json.dumps(rest, sort_keys=True) if config else str(index)].append(index)
+    families = []
+    for members in alike.values():
+        are_seeds = len({configs[index].get("seed") for index in members}) == len(members)
+        families += [members] if are_seeds else [[index] for index in members]
+    lines = [
+        {
+            "label": names[members[0]] + f" and {len(members) - 1} more" * (len(members) > 1),
+            "runs": members,
+            **plot([_table(readers[index]) for index in members]),
+        }
+        for members in families
+    ]
+    known = [config for config in configs if config]
+    differences = [
+        {"field": field, "values": [config.get(field) for config in configs]}
+        for field in dict.fromkeys(field for config in known for field in config)
+        if len({config.get(field) for config in known}) > 1
+    ]
+    return {"lines": lines, "differences": differences}
+
+
+def states(readers: list[RunReader]) -> list[Row]:
+    """Small and cheap, so that the page can ask for it every few seconds."""
+    return [_state(r, name) for r, name in zip(readers, run_names(readers), strict=True)]
+
+
+def run_names(readers: list[RunReader]) -> list[str]:
+    shared = Path(os.path.commonpath([reader.path.parent for reader in readers]))
+    return [str(reader.path.relative_to(shared)) for reader in readers]
+
+
+def _state(reader: RunReader, name: str) -> Row:
+    rows, status, config = reader.metrics(), reader.document("status.json"), _settings(reader)
+    settings = {key: json.loads(value) for key, value in config.items()}
+    state = status.get("state") or ("finished" if reader.stamp("hf/final") else "unknown")
+    if state == "running" and time.time() - (number(status.get("updated")) or 0) > _SILENCE_S:
+        state = "silent"
+    step = rows[-1]["step"] if rows else 0
+    total = number(status.get("total_steps")) or number(settings.get("steps"))
+    recent = [row for row in rows[-_RECENT:] if "time/step_s" in row]
+    step_s = fmean(row["time/step_s"] for row in recent) if recent else None
+    table = _table(reader)
+    # With evaluation, which the steps still to come will also pay for.
+    pace_s = step_s and step_s + float(table["time/eval_s"][1:].sum()) / max(len(rows) - 1, 1)
+    earlier = rows[-len(recent) - 1] if len(rows) > len(recent) else {}
+    tokens = rows[-1].get("tokens/trained", 0) - earlier.get("tokens/trained", 0) if rows else 0
+    return {
+        "name": name,
+        "state": state,
+        "detail": status.get("message") or (status.get("activity") if state == "running" else None),
+        "step": step,
+        "total_steps": total,
+        "step_s": step_s,
+        "tokens_per_s": tokens / (step_s * len(recent)) if step_s else None,
+        "wall_s": number(float(table["wall"][-1])) if rows else None,
+        "left_s": pace_s * (total - step) if pace_s and total and state == "running" else None,
+        "warnings": reader.cached(
+            "metrics.jsonl", f"health {config}", lambda: [*check_health(rows, settings).values()]
+        ),
+        "sets": reader.cached("metrics.jsonl", "sets", lambda: _evaluations(rows)),
+        "spent_s": {
+            part: number(float(table[f"time/{part}_s"].sum()))
+            for part in ("rollout", "train", "load", "eval", "other")
+        },
+        "tokens": {k[7:]: number(v) for row in rows[-1:] for k, v in row.items() if "tokens/" in k},
+        "stamp": str([reader.stamp(name) for name in ("metrics.jsonl", "config.json", "samples")]),
+    }
+
+
+def _evaluations(rows: list[Row]) -> list[Row]:
+    """Each set's first and latest figures. The headline's own keys count only if it has no name."""
+    keys = dict.fromkeys(key for row in rows for key in row if key.startswith("eval/"))
+    matches = (re.fullmatch(r"eval/(?!custom/)([^/]+)/mean_tokens", key) for key in keys)
+    named = [match[1] for match in matches if match]
+    sets = []
+    for name in named or ["default"] * bool(keys):
+        prefix = f"eval/{name}/" if named else "eval/"
+        own = [row for row in rows if any(prefix + key in row for key in ("accuracy", "reward"))]
+        ends = [
+            {k.removeprefix(prefix): number(v) for k, v in row.items() if k.startswith(prefix)}
+            | {"step": row["step"]}
+            for row in own[:1] + own[-1:]
+        ]
+        if not has_accuracy(own, prefix):
+            ends = [{k: v for k, v in end.items() if not _BY_VERDICT.match(k)} for end in ends]
+        if ends:
+            sets.append({"name": name, "prefix": prefix, "first": ends[0], "last": ends[1]})
+    return sets
+
+
+def _table(reader: RunReader) -> Table:
+    return reader.cached("metrics.jsonl", "table", lambda: tabulate(reader.metrics()))
+
+
+def _settings(reader: RunReader) -> dict[str, str]:
+    """As JSON, by dotted path."""
+    settings = dotted(without_secrets(reader.document("config.json").get("experiment")))
+    return {k: json.dumps(v, ensure_ascii=False) for k, v in settings.items() if k not in _PLACE}

@@ -1,0 +1,130 @@
+"""Metrics as columns to plot: of one run, or the mean and range of several seeds."""
+
+import math
+import re
+import warnings
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xdapo.monitor.dashboard.reader import Row
+
+Column = NDArray[np.float64]
+Table = dict[str, Column]  # with NaN where a step has no value
+
+_MOST_STEPS, _MOST_UPDATES = 5000, 10_000  # points in a line; more are merged
+_MOST_FIGURES = 500_000  # in all of a line's evaluations, about 3.5 MB
+_TIMES = ("time/rollout_s", "time/train_s", "time/load_s", "time/eval_s")
+_PER_UPDATE = ("grad_norm", "clip_fraction", "max_log_ratio")
+_PLOTTED = re.compile(
+    r"tokens/(?!generated).*|time/(rollout|train|load|eval|other)_s|staleness/.*"
+    r"|rollout/(reward|accuracy|mean_tokens|cut_off|no_answer|kept)|mismatch/(fresh_)?abs_mean"
+    r"|train/(entropy|tis_capped_fraction)"
+)
+
+
+def tabulate(rows: list[Row]) -> Table:
+    keys = {"step", "time/step_s", "time/wall_s", *_TIMES}.union(*rows)
+    table = {key: np.array([row.get(key, np.nan) for row in rows], np.float64) for key in keys}
+    spent = np.nan_to_num(table["time/step_s"]) + np.nan_to_num(table["time/eval_s"])
+    wall = table["time/wall_s"]  # a run of format 1 has none
+    table["wall"] = np.maximum.accumulate(np.where(np.isnan(wall), np.cumsum(spent), wall))
+    for key in _TIMES:
+        table[key] = np.nan_to_num(table[key])
+    table["time/other_s"] = np.maximum(np.diff(table["wall"], prepend=0) - spent, 0)
+    if "rollout/groups_judged" in table and "rollout/groups_kept" in table:
+        judged = table["rollout/groups_judged"]
+        table["rollout/kept"] = table["rollout/groups_kept"] / np.where(judged, judged, np.nan)
+    return table
+
+
+def plot(tables: list[Table]) -> dict[str, Any]:
+    """Only over the steps that all have: a mean of fewer would jump. The rest are in `ahead`."""
+    tables = [table for table in tables if len(table["step"])] or tables
+    steps = reduce(np.intersect1d, [table["step"] for table in tables])
+    end = steps[-1] if len(steps) else -1
+    ahead = [_rows(t, t["step"] >= end) for t in tables if (t["step"] > end).any()]
+    shared = [_rows(table, np.isin(table["step"], steps)) for table in tables]
+    return _line(shared) | {"ahead": [_line([table]) for table in ahead]}
+
+
+def _rows(table: Table, chosen: NDArray[np.bool_]) -> Table:
+    return table if chosen.all() else {key: column[chosen] for key, column in table.items()}
+
+
+def _line(tables: list[Table]) -> dict[str, Any]:
+    """`series` share the line's x values; `evaluations`, and each of `updates`, have their own."""
+    steps, keys = tables[0]["step"], sorted(set().union(*tables))
+    stride, absent = max(1, math.ceil(len(steps) / _MOST_STEPS)), np.full(len(steps), np.nan)
+
+    def aligned(key: str) -> Column:
+        """[runs, steps]"""
+        return np.stack([table.get(key, absent) for table in tables])
+
+    wall = aligned("wall").mean(axis=0)
+    figures = {key: aligned(key) for key in keys if key.startswith("eval/")}
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # means over nothing
+        return {
+            **_axes(steps, wall, stride),
+            "series": {
+                key: _curve(aligned(key), stride, np.nanmean)
+                for key in filter(_PLOTTED.fullmatch, keys)
+            },
+            "evaluations": _evaluations(figures, steps, wall),
+            "updates": {
+                name: _by_update([aligned(key) for key in own], steps, wall)
+                for name in _PER_UPDATE
+                if (own := _update_keys(name, keys)) and len(steps)
+            },
+        }
+
+
+def _evaluations(figures: dict[str, Column], steps: Column, wall: Column) -> dict[str, Any]:
+    """Too many are thinned and not merged, so that each stays at its step with its interval."""
+    known = [np.isfinite(values).all(axis=0) for values in figures.values()]
+    places = np.flatnonzero(np.any(known, axis=0))
+    stride = math.ceil(len(places) * max(1 / _MOST_STEPS, len(figures) / _MOST_FIGURES))
+    places = np.union1d(places[:: max(stride, 1)], places[-1:])
+    series = {key: _curve(values[:, places], 1, np.mean) for key, values in figures.items()}
+    return _axes(steps[places], wall[places], 1) | {"series": series}
+
+
+def _update_keys(name: str, keys: list[str]) -> list[str]:
+    own = [key for key in keys if re.fullmatch(rf"update/{name}/\d+", key)]
+    return sorted(own, key=lambda key: (len(key), key)) or [k for k in keys if k == f"train/{name}"]
+
+
+def _by_update(columns: list[Column], steps: Column, wall: Column) -> dict[str, Any]:
+    """A step's updates are spread over the way to it. Merging keeps the largest, so spikes show."""
+    values = np.stack(columns, axis=-1).reshape(len(columns[0]), -1)
+    places = (steps[:, None] - 1 + np.arange(1, len(columns) + 1) / len(columns)).ravel()
+    stride = math.ceil(len(places) / _MOST_UPDATES)
+    axes = _axes(places, np.interp(places, steps, wall), stride)
+    return axes | _curve(values, stride, np.nanmax)
+
+
+def _axes(steps: Column, wall: Column, stride: int) -> dict[str, Any]:
+    axes = {"step": steps, "wall": wall}
+    return {name: _plain(_merged(values, stride, np.nanmax), 8) for name, values in axes.items()}
+
+
+def _curve(values: Column, stride: int, merge: Any) -> dict[str, Any]:
+    parts: dict[str, Any] = {"y": np.mean} | (
+        {"low": np.min, "high": np.max} if len(values) > 1 else {}
+    )
+    return {
+        name: _plain(_merged(over_runs(values, axis=0), stride, merge), 4)
+        for name, over_runs in parts.items()
+    }
+
+
+def _merged(values: Column, stride: int, merge: Any) -> Column:
+    padded = np.append(values, np.full(-len(values) % stride, np.nan))
+    merged: Column = merge(padded.reshape(-1, stride), axis=1)
+    return merged
+
+
+def _plain(values: Column, digits: int) -> list[float | None]:
+    return [float(f"{v:.{digits}g}") if math.isfinite(v) else None for v in values.tolist()]

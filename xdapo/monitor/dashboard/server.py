@@ -1,0 +1,73 @@
+"""Serves the live page on loopback. No part of an address is ever used as a path."""
+
+import gzip
+import re
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from xdapo.monitor.dashboard import samples
+from xdapo.monitor.dashboard.overview import curves, states
+from xdapo.monitor.dashboard.page import as_json, render
+from xdapo.monitor.dashboard.reader import SAMPLE_FILE, RunReader
+
+# Any port, as an SSH tunnel may change it. Under another name, another site could read the page.
+_OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
+_OF_A_RUN = re.compile(
+    rf"/api/(?P<what>\w+)/(?P<run>\d{{1,6}})(/(?P<file>{SAMPLE_FILE.pattern})(/(?P<at>\d{{1,15}}))?)?"
+)
+
+
+class Dashboard(ThreadingHTTPServer):
+    def __init__(self, readers: list[RunReader], port: int) -> None:
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.readers = readers
+
+    def answer(self, address: str) -> Any:
+        if address in ("/api/states", "/api/curves"):
+            return (states if address.endswith("states") else curves)(self.readers)
+        if not (parts := _OF_A_RUN.fullmatch(address)) or int(parts["run"]) >= len(self.readers):
+            return None
+        reader = self.readers[int(parts["run"])]
+        match parts["what"], parts["file"], parts["at"]:
+            case "files", None, None:
+                return reader.sample_steps()
+            case "grid", None, None:
+                return samples.grid(reader)
+            case "samples", str(file), None:
+                return samples.listing(reader, file)
+            case "sample", str(file), str(offset):
+                return samples.sample(reader, file, int(offset))
+        return None
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Dashboard
+
+    def do_GET(self) -> None:
+        with suppress(ConnectionError):
+            address = self.path.partition("?")[0]
+            if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
+                self.send_error(HTTPStatus.FORBIDDEN, "open it as localhost")
+            elif address == "/":
+                self._send(render(), "text/html")
+            elif (answer := self.server.answer(address)) is not None:
+                self._send(as_json(answer).encode(), "application/json")
+            else:
+                self.send_error(HTTPStatus.NOT_FOUND)
+
+    def _send(self, body: bytes, kind: str) -> None:
+        self.send_response(HTTPStatus.OK)
+        if "gzip" in self.headers.get("Accept-Encoding", ""):  # it is often read through a tunnel
+            body = gzip.compress(body, compresslevel=1)
+            self.send_header("Content-Encoding", "gzip")
+        self.send_header("Content-Type", f"{kind}; charset=utf-8")
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Cache-Control", "no-store")
+        self.send_header("X-Content-Type-Options", "nosniff")
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *arguments: Any) -> None:
+        """The page asks every two seconds."""

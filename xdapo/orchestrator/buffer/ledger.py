@@ -1,0 +1,38 @@
+"""The token ledger: every generated token is trained, filtered, expired, failed or pending."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from xdapo.types import Fate, Group, Rollout
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A group that has left the buffer."""
+
+    group: Group
+    fate: Fate
+
+    def fate_of(self, rollout: Rollout) -> Fate:
+        return Fate.FAILED if rollout.error is not None else self.fate
+
+
+class Ledger:
+    def __init__(self, totals: Mapping[str, int] | None = None) -> None:
+        totals = totals or defaultdict(int)
+        # Counted as tokens leave the engine, apart from all the other counts.
+        self.generated = totals["generated"]
+        self._settled = {fate: totals[fate] for fate in Fate}
+
+    def settle(self, settled: Settled) -> None:
+        for rollout in settled.group.rollouts:
+            self._settled[settled.fate_of(rollout)] += rollout.generated
+
+    def balance(self, pending: int) -> dict[str, int]:
+        """The running totals, checked against each other."""
+        totals = {fate.value: tokens for fate, tokens in self._settled.items()}
+        totals["pending"] = pending
+        if sum(totals.values()) != self.generated:
+            raise AssertionError(f"{self.generated} tokens were generated, but {totals} are known")
+        return {"generated": self.generated, **totals}

@@ -1,0 +1,51 @@
+"""Computes the figures of a step's and an evaluation's responses. docs/runs.md describes each."""
+
+from collections.abc import Iterable
+from statistics import fmean
+
+import numpy as np
+
+from xdapo.orchestrator.buffer.replay import StepRecord
+from xdapo.types import Fate, Finish, Group, Metrics, Outcome
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return fmean(values) if values else None
+
+
+def response_metrics(prefix: str, groups: list[Group]) -> Metrics:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    verdicts = [rollout.verdict for rollout in rollouts if rollout.verdict]
+    marks = [verdict.correct for verdict in verdicts if verdict.correct is not None]
+    return {
+        f"{prefix}/accuracy": _mean(marks) if len(marks) == len(verdicts) else None,
+        f"{prefix}/reward": _mean(verdict.reward for verdict in verdicts),
+        f"{prefix}/mean_tokens": _mean(len(rollout.ids) for rollout in rollouts),
+        f"{prefix}/cut_off": _mean(rollout.finish is Finish.LENGTH for rollout in rollouts),
+        f"{prefix}/no_answer": _mean(verdict.answer == "" for verdict in verdicts),
+        f"{prefix}/judger_errors": len(rollouts) - len(verdicts),
+    }
+
+
+def buffer_metrics(record: StepRecord, version: int) -> Metrics:
+    """`version` is that of the weights which the step started from."""
+    by_fate = {
+        fate: [r for s in record.settled for r in s.group.rollouts if s.fate_of(r) is fate]
+        for fate in Fate
+    }
+    trained = by_fate[Fate.TRAINED]
+    ages = [version - rollout.versions[0][0] for rollout in trained]
+    return {
+        **response_metrics("rollout", record.judged),
+        "rollout/prompt_tokens": _mean(len(group.problem.prompt) for group in record.judged),
+        "rollout/groups_judged": len(record.judged),
+        "rollout/groups_kept": record.outcomes[Outcome.KEPT],
+        "rollout/resumed": sum(len(rollout.versions) > 1 for rollout in trained),
+        "rollout/bad_logprobs": sum(int((~np.isfinite(r.logprobs)).sum()) for r in trained),
+        "length/trained_mean": _mean(len(rollout.ids) for rollout in trained),
+        "length/expired_mean": _mean(len(rollout.ids) for rollout in by_fate[Fate.EXPIRED]),
+        "staleness/max": max(ages, default=None),
+        "staleness/mean": _mean(ages),
+        "train/groups": sum(settled.fate is Fate.TRAINED for settled in record.settled),
+    }

@@ -1,0 +1,46 @@
+"""Writes a model's fp32 weights, or its adapter, in the Hugging Face format. All ranks call it."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import GenerationConfig
+
+from xdapo.model.lora import ADAPTER
+from xdapo.trainer.parallel_dims import ParallelDims
+from xdapo.trainer.sharding import whole, whole_weights
+from xdapo.utils.disk import writing
+
+
+def export_model(model: Any, folder: Path, ranks: ParallelDims) -> None:
+    gathered = whole_weights(model, torch.float32, ranks.device)
+    state = {name: tensor.cpu() for name, tensor in gathered if ranks.rank == 0}
+    if ranks.rank > 0:
+        return
+    # Saving validates the generation config more strictly than loading did, so it goes apart.
+    generation, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        with writing(folder):
+            model.save_pretrained(folder, state_dict=state)
+            config = copy.deepcopy(model.config)
+            config.dtype = torch.float32  # not that of LoRA's base, which would round its update
+            config.save_pretrained(folder)
+            generation.to_json_file(folder / "generation_config.json")
+    finally:
+        model.generation_config = generation
+
+
+def export_adapter(model: Any, folder: Path, ranks: ParallelDims) -> None:
+    state = {
+        f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}": whole(weight, ranks.device).cpu()
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    }
+    if ranks.rank == 0:
+        settings, base = model.peft_config[ADAPTER], Path(model.name_or_path)
+        settings.base_model_name_or_path = str(base.absolute() if base.is_dir() else base)
+        with writing(folder):
+            settings.save_pretrained(folder)
+            save_file(state, folder / "adapter_model.safetensors", {"format": "pt"})

@@ -1,0 +1,52 @@
+"""The trainer of a run on one device: a train worker on a thread, off the event loop."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+from xdapo.orchestrator.setup import Plan
+from xdapo.trainer.rank_assignment import RankAssigner
+from xdapo.trainer.stats import step_metrics
+from xdapo.trainer.worker import TrainWorker
+from xdapo.types import Batch, Metrics
+from xdapo.utils.threads import WorkThread
+
+
+class LocalTrainer:
+    def __init__(self, plan: Plan, model: Any, thread: WorkThread, logs: Path) -> None:
+        experiment, self._thread = plan.experiment, thread
+        self._lora = experiment.model.lora
+        self._abandoned = threading.Event()
+        self.worker = TrainWorker(
+            model,
+            experiment.trainer,
+            experiment.loss,
+            plan.dtype,
+            None,
+            self._abandoned.is_set,
+            plan.device,
+            settings=experiment.model,
+            logs=logs,
+        )
+        self._assigner = RankAssigner(
+            experiment, plan.model.width, self.worker.policy.packs_sequences
+        )
+
+    async def step(self, batch: Batch) -> Metrics:
+        [microbatches] = await self._thread.run(self._assigner.assign_to_ranks, batch)
+        return step_metrics([await self._thread.run(self.worker.step, microbatches, batch.lr)])
+
+    async def has_learnt(self) -> bool:
+        return await self._thread.run(lambda: self.worker.has_learnt)
+
+    async def export(self, folder: Path) -> None:
+        await self._thread.run(self.worker.export, folder, self._lora)
+
+    async def save(self, folder: Path, version: int) -> dict[str, Any] | None:
+        return await self._thread.run(self.worker.save, folder, version)
+
+    async def restore(self, folder: Path, state: dict[str, Any]) -> None:
+        await self._thread.run(self.worker.restore, folder, state)
+
+    def abandon(self) -> None:
+        self._abandoned.set()

@@ -1,0 +1,187 @@
+"""The records that the parts of a run hand to each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Routes = NDArray[np.unsignedinteger[Any]]  # experts: [tokens read, layers with experts, top k]
+Messages = list[dict[str, str]]  # a chat: each message has a `role` and a `content`
+Metrics = dict[str, float | None]  # None: not measured in this step
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    id: str
+    messages: list[dict[str, str]]
+    answer: str
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the row's other values
+    prompt: Ids = field(default_factory=lambda: np.empty(0, np.int32))  # once rendered
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A judger's word on one response."""
+
+    reward: float
+    correct: bool | None = None
+    parts: Mapping[str, float] = field(default_factory=dict)
+    answer: str | None = None  # what the judger took the response to say
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+class Fate(StrEnum):
+    TRAINED = "trained"
+    FILTERED = "filtered"
+    EXPIRED = "expired"
+    FAILED = "failed"
+
+
+class Outcome(StrEnum):
+    """What judging made of a group: it is kept, or why it is not."""
+
+    KEPT = "kept"
+    ALL_RIGHT = "all right"
+    ALL_WRONG = "all wrong"
+    CUT_OFF = "cut off"
+    NO_ANSWER = "no answer found"
+    SAME_SCORE = "same score"
+    REFUSED = "refused by filter.keep"
+    FAILED = "judger failed"
+
+
+@dataclass(frozen=True, eq=False)
+class Generation:
+    """The tokens that one engine request made, all with one version of the weights."""
+
+    ids: Ids
+    logprobs: Floats
+    version: int
+    finish: Finish | None  # None: interrupted
+    error: str | None = None  # the fault that interrupted it, if one did
+    routes: Routes | None = None  # from the first token that the request had none for
+
+
+NOTHING = Generation(np.empty(0, np.int32), np.empty(0, np.float32), version=0, finish=None)
+
+
+class Observation(NamedTuple):
+    """What was put between two of the model's turns, and where in the response."""
+
+    start: int
+    stop: int
+    text: str
+
+
+@dataclass(eq=False)
+class Rollout:
+    """One response, from its first token to its verdict."""
+
+    seed: int  # of its own random stream
+    temperature: float
+    ids: Ids = field(default_factory=lambda: np.empty(0, np.int32))
+    logprobs: Floats = field(default_factory=lambda: np.empty(0, np.float32))  # the engine's
+    mask: NDArray[np.bool_] = field(default_factory=lambda: np.empty(0, np.bool_))  # in the loss?
+    versions: list[tuple[int, int]] = field(default_factory=list)  # (weight version, tokens) runs
+    finish: Finish | None = None
+    verdict: Verdict | None = None
+    error: str | None = None  # why there is no verdict
+    bonus: float = 0.0  # for its problem's progress, settled at the draw
+    observations: tuple[Observation, ...] = ()
+    routes: Routes | None = None  # of the prompt and the response, whose last token has none
+
+    @property
+    def generated(self) -> int:
+        return len(self.ids) - sum(reply.stop - reply.start for reply in self.observations)
+
+    @property
+    def routed(self) -> int:
+        return 0 if self.routes is None else len(self.routes)
+
+    @property
+    def is_judged(self) -> bool:
+        return self.verdict is not None or self.error is not None
+
+    def extend(self, generation: Generation) -> None:
+        self.finish = generation.finish
+        count = len(generation.ids)
+        if not count:
+            return
+        logprobs = generation.logprobs
+        if len(logprobs) != count:  # with some missing, none can be matched to its token
+            logprobs = np.full(count, np.nan, np.float32)
+        self._append(generation.ids, logprobs, np.isfinite(logprobs), generation.version)
+        if generation.routes is not None:
+            self.add_routes(generation.routes)
+
+    def add_routes(self, routes: Routes) -> None:
+        self.routes = routes if self.routes is None else np.concatenate([self.routes, routes])
+
+    def add_observation(self, text: str, ids: Ids) -> None:
+        """Opens another turn. Its tokens are read but not trained on."""
+        self.observations += (Observation(len(self.ids), len(self.ids) + len(ids), text),)
+        zeros = np.zeros(len(ids), np.float32)
+        self._append(ids, zeros, zeros.astype(np.bool_), self.versions[-1][0])
+        self.finish = None
+
+    def _append(self, ids: Ids, logprobs: Floats, mask: NDArray[np.bool_], version: int) -> None:
+        self.ids = np.concatenate([self.ids, ids])
+        self.logprobs = np.concatenate([self.logprobs, logprobs])
+        self.mask = np.concatenate([self.mask, mask])
+        is_same = self.versions and self.versions[-1][0] == version
+        self.versions.append((version, len(ids) + (self.versions.pop()[1] if is_same else 0)))
+
+    def turns(self) -> list[Ids]:
+        """The model's own."""
+        cuts = [place for reply in self.observations for place in (reply.start, reply.stop)]
+        return np.split(self.ids, cuts)[::2]
+
+    def token_versions(self) -> NDArray[np.int64]:
+        runs = np.array(self.versions, np.int64).reshape(-1, 2)
+        return np.repeat(runs[:, 0], runs[:, 1])
+
+
+@dataclass(eq=False)
+class Group:
+    """The sibling rollouts of one draw of a problem."""
+
+    number: int  # the draw; kept when the group is reset
+    problem: Problem
+    rollouts: list[Rollout]
+
+    @property
+    def tokens(self) -> int:
+        return sum(rollout.generated for rollout in self.rollouts)
+
+    def age(self, version: int) -> int:
+        """That of its oldest token. Tokens still to come will be of the current version."""
+        oldest = min((r.versions[0][0] for r in self.rollouts if r.versions), default=version)
+        return version - oldest
+
+    def verdicts(self) -> list[tuple[Rollout, Verdict]]:
+        return [(r, r.verdict) for r in self.rollouts if r.verdict is not None]
+
+    def reset(self) -> "Group":
+        """The same draw, with nothing generated."""
+        rollouts = [Rollout(r.seed, r.temperature, bonus=r.bonus) for r in self.rollouts]
+        return Group(self.number, self.problem, rollouts)
+
+
+Scored = tuple[Group, list[float]]  # with the advantage of each rollout that has a verdict
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All that is decided about a step before it is trained, and so all that a replay needs."""
+
+    updates: list[list[Scored]]
+    lr: float
