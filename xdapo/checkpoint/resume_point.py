@@ -55,7 +55,7 @@ def find_resume_point(
     folder: RunFolder, plan: Plan, accept: bool, replay: bool
 ) -> ResumePoint | None:
     """None if the run is finished."""
-    experiment, settings = plan.experiment, Settings(plan)
+    experiment, settings = plan.experiment, Settings(plan.requested, plan.data_digest, plan.train)
     journal, stored = Journal(folder.path / "journal"), folder.stored_config()
     reached = max(folder.last_step(), saved_steps(folder.path))
     changes = settings.changes_since(stored) if stored else []

@@ -8,7 +8,8 @@ from typing import Any
 
 from xdapo.checkpoint.describe import as_json, digest
 from xdapo.checkpoint.frames import Record
-from xdapo.orchestrator.setup import Plan
+from xdapo.config import Experiment
+from xdapo.types import Problem
 
 _DATA = "the training data"
 # These change how fast, where or for how long a run learns, or what it reports. Any field that is
@@ -49,14 +50,14 @@ class Change:
 
 
 class Settings:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, experiment: Experiment, data_digest: str, problems: list[Problem]) -> None:
         self.record: Record = {
-            "experiment": as_json(plan.requested.model_dump()),
-            "data_digest": plan.data_digest,
-            "order_digest": digest(" ".join(problem.id for problem in plan.train)),
+            "experiment": as_json(experiment.model_dump()),
+            "data_digest": data_digest,
+            "order_digest": digest(" ".join(problem.id for problem in problems)),
         }
         self.text = json.dumps(self.record)  # msgpack has no room for a config's large integers
-        self._not_default = as_json(plan.requested.model_dump(exclude_defaults=True))
+        self._not_default = as_json(experiment.model_dump(exclude_defaults=True))
 
     def changes_since(self, old: Record) -> list[Change]:
         experiment, data = self.record["experiment"], self.record["data_digest"]
