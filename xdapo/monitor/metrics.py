@@ -4,6 +4,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 
+def is_training_row(row: Mapping[str, Any]) -> bool:
+    """Returns whether a row of metrics.jsonl records a trained step.
+
+    The first row of a run or a fork may hold only the evaluation of its starting weights.
+    """
+    return "time/step_s" in row
+
+
+def has_evaluation(row: Mapping[str, Any]) -> bool:
+    """Returns whether a row of metrics.jsonl holds the results of an evaluation."""
+    return "eval/reward" in row
+
+
 def has_accuracy(rows: Iterable[Mapping[str, Any]], prefix: str) -> bool:
     """Under a judger that gives only rewards, a row has one by chance: when all are cut off."""
     judged = (row for row in rows if row.get(f"{prefix}reward") is not None)
