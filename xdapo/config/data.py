@@ -1,4 +1,4 @@
-"""Where the problems come from. docs/data.md describes every field."""
+"""The config of the data: where the problems come from, and how they become prompts."""
 
 import os
 from typing import Any, Literal, Self
@@ -15,12 +15,23 @@ from xdapo.config.base import Section, Text
 
 
 class ReadingSection(Section):
-    """How files are read. What a source leaves at None, it takes from `Data`."""
+    """These settings say how rows are read. A `Source` that leaves one at None takes `Data`'s."""
 
     question_column: Text | None = None
+    """The column that holds the question; `a.b` is the field `b` within the column `a`. By default
+    it is found by name. On `Data`, it applies to every source that does not set its own."""
+
     answer_column: Text | None = None
-    require_answer: bool | None = None  # None: True
-    encoding: Text | None = None  # None: UTF-8
+    """The column that holds the gold answer, named in the same way. By default it is found by
+    name. On `Data`, it applies to every source that does not set its own."""
+
+    require_answer: bool | None = None
+    """By default a row with no gold answer is refused; `False` admits it, for a judger of your
+    own. On `Data`, it applies to every source that does not set its own."""
+
+    encoding: Text | None = None
+    """The encoding of text files with no byte-order mark, such as `"cp1252"`; by default UTF-8.
+    On `Data`, it applies to every source that does not set its own."""
 
     @field_validator("encoding")
     @classmethod
@@ -33,11 +44,23 @@ class ReadingSection(Section):
 
 
 class Source(ReadingSection):
-    path: Text  # a file, a folder, a glob, a hub name or "demo"
+    """One source of problems that has settings of its own, such as a weight or a split."""
+
+    path: Text
+    """A file, a folder, a glob, a hub name or `"demo"`. It may be given by position."""
+
     weight: PositiveFloat | None = None
+    """The source's mixture weight: its share of the draws, whatever its size. Give one to every
+    training source, or to none."""
+
     split: Text | None = None
+    """The split to read, of a folder, a glob, a hub name, or a JSON object with several lists."""
+
     subset: Text | None = None
+    """The subset to read, of a hub name; of a folder or a glob, the subfolder."""
+
     data_source: Text | None = None
+    """Sets the column `data_source` to this in all of the source's rows."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None, **fields: Any) -> None:
         super().__init__(**(fields if path is None else {"path": path, **fields}))
@@ -52,15 +75,39 @@ Sources = Text | Source | tuple[Text | Source, ...]
 
 
 class Data(ReadingSection):
-    train: Sources | None = None  # None leaves it to DATA_PATH
-    eval: Sources | None = None  # None holds a slice of `train` out
-    holdout: PositiveInt = 256  # the most problems in that slice
-    limit: PositiveInt | None = None  # of the problems read from each training source
+    """The training and evaluation data, and how each question becomes a prompt."""
+
+    train: Sources | None = None
+    """The training data: a source (a path or a `Source`), or a list of them. `None` leaves it to
+    the variable `DATA_PATH`."""
+
+    eval: Sources | None = None
+    """The evaluation data, given in the same way. With `None`, a slice of `train` is held out."""
+
+    holdout: PositiveInt = 256
+    """The size of that held-out slice, which is at most a fifth of the problems. The demo has its
+    own 96."""
+
+    limit: PositiveInt | None = None
+    """Takes only the first so many problems of each training source."""
+
     max_prompt_tokens: PositiveInt = 2048
+    """Longer prompts are dropped. Together with `sampler.max_tokens` it must fit the model's
+    context and `trainer.pack_tokens`."""
+
     system: str | None = None
+    """The system message, in place of any in the data."""
+
     template: str = "{problem}"
-    chat_template: Text | None = "model"  # "model", a Jinja file, or None for plain text
+    """Wraps the user's last message, which takes the place of `{problem}`. Other braces are left
+    alone."""
+
+    chat_template: Text | None = "model"
+    """`"model"` for the model's own chat template, or the path of a Jinja file. `None` is for a
+    base model: the prompt is the messages, joined by blank lines."""
+
     template_kwargs: dict[str, Any] = {}
+    """Arguments for the chat template, such as `enable_thinking`."""
 
     def sources(self, use: Literal["train", "eval"]) -> list[Source]:
         return self.listed(getattr(self, use))
