@@ -1,5 +1,6 @@
 """A whole experiment, and the checks that span its sections."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -48,6 +49,8 @@ class Experiment(Section):
     evaluator: Evaluator | None = Evaluator()
     checkpoint: s.Checkpoint = s.Checkpoint()
     trackers: Trackers = Trackers()
+    # Left out of dumps, and so of the stored settings: a callback's state is no setting.
+    callbacks: Annotated[tuple[Callable[..., Any], ...], Field(exclude=True)] = ()
 
     _size: str | None = None  # which size `by_size` chose, and why
 
@@ -65,6 +68,23 @@ class Experiment(Section):
     @classmethod
     def _function_as_filter(cls, value: Any) -> Any:
         return s.DynamicSampling(keep=value) if is_function(value) else value
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _check_callbacks(cls, value: Any) -> tuple[Any, ...]:
+        if value is None:
+            return ()
+        callbacks = tuple(value) if isinstance(value, list | tuple) else (value,)
+        for callback in callbacks:
+            if isinstance(callback, type):
+                name = callback.__name__
+                raise ValueError(f"{name} is a class: pass an instance of it, as in {name}()")
+            if not callable(callback):
+                raise ValueError(
+                    f"a callback is called as f(metrics) after each step, and {callback!r} "
+                    "cannot be called"
+                )
+        return callbacks
 
     @property
     def has_temperature(self) -> bool:
