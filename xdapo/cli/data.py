@@ -61,12 +61,19 @@ def run(arguments: Namespace) -> None:
 
 
 def _source(arguments: Namespace, data: Data) -> tuple[Source, bool]:
-    """The config's source of that path, if it has one, and whether that is for evaluation."""
+    """Returns the source to read, with the flags applied, and whether it is for evaluation."""
     flags = {name: getattr(arguments, name) for name in (*_FLAGS, "require_answer")}
-    known = [(s, False) for s in data.sources("train")] + [(s, True) for s in data.sources("eval")]
-    same = [pair for pair in known if Path(pair[0].path) == Path(arguments.file)]
     try:
-        source, held_out = same[0] if same else (Source(arguments.file), False)
+        source, held_out = _source_in_config(arguments.file, data)
         return source.replace(**{k: v for k, v in flags.items() if v is not None}), held_out
     except ValidationError as error:
         raise InputError(explain(error)) from None
+
+
+def _source_in_config(path: str, data: Data) -> tuple[Source, bool]:
+    """Returns the config's source of that path, or else a new one, and whether it is in `eval`."""
+    for sources, held_out in ((data.sources("train"), False), (data.sources("eval"), True)):
+        for source in sources:
+            if isinstance(source.path, str) and Path(source.path) == Path(path):
+                return source, held_out
+    return Source(path), False

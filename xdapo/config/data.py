@@ -1,21 +1,30 @@
 """The config of the data: where the problems come from, and how they become prompts."""
 
+import dataclasses
 import os
+from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any, Literal, Self
 
 from pydantic import (
+    ConfigDict,
+    InstanceOf,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
 from xdapo.config.base import Section, Text
+from xdapo.config.in_memory import InMemoryData, copy_data, is_table
 
 
 class ReadingSection(Section):
     """These settings say how rows are read. A `Source` that leaves one at None takes `Data`'s."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)  # the input may be all the rows
 
     question_column: Text | None = None
     """The column that holds the question; `a.b` is the field `b` within the column `a`. By default
@@ -46,15 +55,18 @@ class ReadingSection(Section):
 class Source(ReadingSection):
     """One source of problems that has settings of its own, such as a weight or a split."""
 
-    path: Text
-    """A file, a folder, a glob, a hub name or `"demo"`. It may be given by position."""
+    path: Text | InstanceOf[InMemoryData]
+    """A file, a folder, a glob, a hub name or `"demo"`; or the rows themselves, as a
+    `datasets.Dataset`, a `DatasetDict`, a pandas DataFrame or a list of dicts. It may be given by
+    position."""
 
     weight: PositiveFloat | None = None
     """The source's mixture weight: its share of the draws, whatever its size. Give one to every
     training source, or to none."""
 
     split: Text | None = None
-    """The split to read, of a folder, a glob, a hub name, or a JSON object with several lists."""
+    """The split to read, of a folder, a glob, a hub name, a `DatasetDict`, or a JSON object with
+    several lists."""
 
     subset: Text | None = None
     """The subset to read, of a hub name; of a folder or a glob, the subfolder."""
@@ -62,13 +74,23 @@ class Source(ReadingSection):
     data_source: Text | None = None
     """Sets the column `data_source` to this in all of the source's rows."""
 
-    def __init__(self, path: str | os.PathLike[str] | None = None, **fields: Any) -> None:
+    def __init__(self, path: Any = None, **fields: Any) -> None:
         super().__init__(**(fields if path is None else {"path": path, **fields}))
 
     @property
     def name(self) -> str:
+        """The source's name in messages and reports."""
         parts = ", ".join(filter(None, (self.subset, self.split)))
-        return f"{self.path} ({parts})" if parts else self.path
+        return f"{self.path} ({parts})" if parts else str(self.path)
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _check_path(cls, value: Any) -> str | InMemoryData:
+        return _as_path(value)
+
+    @field_serializer("path")
+    def _describe_path(self, path: str | InMemoryData) -> str:
+        return str(path)
 
 
 Sources = Text | Source | tuple[Text | Source, ...]
@@ -78,8 +100,9 @@ class Data(ReadingSection):
     """The training and evaluation data, and how each question becomes a prompt."""
 
     train: Sources | None = None
-    """The training data: a source (a path or a `Source`), or a list of them. `None` leaves it to
-    the variable `DATA_PATH`."""
+    """The training data: a source, or a list of them. A source is a path, a `datasets.Dataset`,
+    a pandas DataFrame, a list of dicts, or a `Source` of one of those. `None` leaves it to the
+    variable `DATA_PATH`."""
 
     eval: Sources | None = None
     """The evaluation data, given in the same way. With `None`, a slice of `train` is held out."""
@@ -110,17 +133,26 @@ class Data(ReadingSection):
     """Arguments for the chat template, such as `enable_thinking`."""
 
     def sources(self, use: Literal["train", "eval"]) -> list[Source]:
-        return self.listed(getattr(self, use))
+        """Returns the sources of `train` or `eval`, each with this section's defaults."""
+        return self.listed(getattr(self, use), field=f"data.{use}")
 
-    def listed(self, given: Sources | None) -> list[Source]:
-        items = given if isinstance(given, tuple) else [given] if given else []
-        return [self.complete(item) for item in items]
+    def listed(self, given: Sources | None, field: str = "data") -> list[Source]:
+        """Returns a field's sources as a list, each with this section's defaults.
 
-    def complete(self, source: str | Source) -> Source:
-        """The source, with this section's settings where it has none of its own."""
-        own = Source(source) if isinstance(source, str) else source
-        unset = [name for name in ReadingSection.model_fields if getattr(own, name) is None]
-        return own.replace(**{name: getattr(self, name) for name in unset})
+        Data in memory has no path, so messages name it by `field`.
+        """
+        if given is None:
+            return []
+        if not isinstance(given, tuple):
+            return [self.with_defaults(_named(given, field))]
+        return [self.with_defaults(_named(item, f"{field}.{i}")) for i, item in enumerate(given)]
+
+    def with_defaults(self, source: str | Source) -> Source:
+        """Returns the source, with this section's settings where it has none."""
+        if isinstance(source, str):
+            source = Source(source)
+        unset = [name for name in ReadingSection.model_fields if getattr(source, name) is None]
+        return source.replace(**{name: getattr(self, name) for name in unset})
 
     @field_validator("train", "eval", mode="before")
     @classmethod
@@ -142,10 +174,13 @@ class Data(ReadingSection):
 
 
 def checked_sources(value: Any, takes_weights: bool) -> Any:
-    """Before the union, which would give one error for each of its members."""
+    """Returns what the user gave as `Sources`, with any data in memory inside a `Source`.
+
+    It runs before pydantic tries the union, which would give one error for each of its members.
+    """
     if value is None:
         return None
-    is_list = isinstance(value, list | tuple)
+    is_list = isinstance(value, list | tuple) and not _is_list_of_rows(value)
     items = tuple(map(_as_source, value if is_list else [value]))
     weighted = [item for item in items if isinstance(item, Source) and item.weight]
     if not items:
@@ -157,9 +192,41 @@ def checked_sources(value: Any, takes_weights: bool) -> Any:
     return items if is_list else items[0]
 
 
+def _is_list_of_rows(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Returns whether a list holds the rows of one source, rather than several sources."""
+    if any(isinstance(item, str | os.PathLike | Source) or is_table(item) for item in items):
+        return False
+    return any(isinstance(item, Mapping) and not _has_source_keys(item) for item in items)
+
+
+def _has_source_keys(fields: Mapping[Any, Any]) -> bool:
+    """Returns whether each key is a field of `Source`, or nearly: a misspelt one gets its error."""
+    return all(get_close_matches(str(key), Source.model_fields, cutoff=0.75) for key in fields)
+
+
 def _as_source(item: Any) -> str | Source:
-    if isinstance(item, dict | Source):
+    if isinstance(item, Source):
+        return item
+    if isinstance(item, dict) and not is_table(item):  # a `DatasetDict` is a dict too
+        if "path" not in item and not _has_source_keys(item):
+            raise ValueError(
+                "a dict that stands for a source needs a path; rows go in a list of their own, "
+                "with one dict for each"
+            )
         return Source.model_validate(item)
-    if isinstance(item, str | os.PathLike) and (path := os.fsdecode(item)):
+    path = _as_path(item)
+    return path if isinstance(path, str) else Source(path)
+
+
+def _as_path(value: Any) -> str | InMemoryData:
+    if isinstance(value, InMemoryData):
+        return value
+    if isinstance(value, str | os.PathLike) and (path := os.fsdecode(value)):
         return path
-    raise ValueError(f"a source is a path or a c.Source, not {item!r}")
+    return copy_data(value)
+
+
+def _named(source: str | Source, field: str) -> str | Source:
+    if isinstance(source, Source) and isinstance(source.path, InMemoryData):
+        return source.replace(path=dataclasses.replace(source.path, where=field))
+    return source

@@ -119,8 +119,13 @@ def _set(values: dict[str, Any], section: type[Section], path: list[str], text: 
             if not isinstance(inner, dict | Section):
                 raise LookupError(f"{name} has no fields")
             values[name] = values = _own_values(inner)
-    is_text = len(path) == 1 and _takes_text(annotation)
-    values[path[-1]] = None if text in _NONE else text if is_text else _literal(text)
+    is_source_path = section is Source and path == ["path"]
+    if text in _NONE:
+        values[path[-1]] = None
+    elif is_source_path or (len(path) == 1 and _takes_text(annotation)):
+        values[path[-1]] = text
+    else:
+        values[path[-1]] = _literal(text)
 
 
 def _own_values(holder: dict[str, Any] | Section) -> dict[str, Any]:

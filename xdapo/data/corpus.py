@@ -66,10 +66,15 @@ Readings = tuple[
 
 
 def evaluation_sources(experiment: c.Experiment) -> dict[str, list[c.Source]]:
-    """By set. One with none takes the held-out slice."""
-    data, train = experiment.data, experiment.data.sources("train")
-    usual = data.sources("eval") or train * ([source.path for source in train] == [DEMO])
-    return {name: data.listed(own.data) or usual for name, own in experiment.eval_sets.items()}
+    """Returns each evaluation set's sources. A set with none takes the held-out slice."""
+    data = experiment.data
+    train, default = data.sources("train"), data.sources("eval")
+    if not default and [source.path for source in train] == [DEMO]:
+        default = train  # the demo has held-out problems of its own
+    return {
+        name: data.listed(eval_set.data, field=f"evaluator.sets.{name}.data") or default
+        for name, eval_set in experiment.eval_sets.items()
+    }
 
 
 def read_sources(experiment: c.Experiment, trains: bool) -> Readings:

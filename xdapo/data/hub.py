@@ -18,7 +18,14 @@ from huggingface_hub.errors import (
 from huggingface_hub.repocard import metadata_load
 
 from xdapo.config import Source
-from xdapo.data.splits import Splits, choose_split, data_files, in_subset, splits_by_name
+from xdapo.data.splits import (
+    Splits,
+    choose_split,
+    data_files,
+    default_splits,
+    in_subset,
+    splits_by_name,
+)
 from xdapo.errors import InputError
 
 _CARD = "README.md"
@@ -29,7 +36,7 @@ log = logging.getLogger(__name__)
 def fetch(source: Source, *, held_out: bool) -> tuple[Path, list[str]]:
     """The folder in the cache, and the files' names. What was fetched once is there offline."""
     try:
-        folder, names = _fetch(source, ("test", "validation") if held_out else ("train",))
+        folder, names = _fetch(source, default_splits(held_out=held_out))
     except InputError:
         raise
     except Exception as error:
@@ -57,17 +64,19 @@ def _cause(error: BaseException) -> str:
 def _fetch(source: Source, defaults: tuple[str, ...]) -> tuple[Path, list[str]]:
     # This also caches the list of files. The second name is in every repository, and spares one
     # that has no card a warning that nothing matched.
-    card = _download(source.path, [_CARD, ".gitattributes"]) / _CARD
-    tree = get_cached_repo_tree(source.path, repo_type="dataset")
+    repository = str(source.path)
+    card = _download(repository, [_CARD, ".gitattributes"]) / _CARD
+    tree = get_cached_repo_tree(repository, repo_type="dataset")
     names = data_files(file.path for file in tree if "/." not in f"/{file.path}")
     subsets = ((metadata_load(card) if card.exists() else None) or {}).get("configs")
     if subsets:
         splits = _declared_splits(_choose_subset(source, subsets), names, source.split)
     else:
         splits = splits_by_name(in_subset(source, names), source.split)
-    if not splits or not (chosen := choose_split(source, splits, defaults)):
+    chosen = splits[choose_split(source, splits, defaults)] if splits else []
+    if not chosen:
         raise InputError(f"{source.name} on the hub has no JSON, parquet, CSV or TSV files")
-    return _download(source.path, chosen), chosen
+    return _download(repository, chosen), chosen
 
 
 def _download(name: str, files: list[str]) -> Path:

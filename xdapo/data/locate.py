@@ -24,9 +24,11 @@ class DataFile(NamedTuple):
 
 
 def is_on_hub(source: Source) -> bool:
+    """Returns whether the source looks like `owner/name`, and is no local file or folder."""
     name = source.path
     return (
-        bool(_HUB_NAME.fullmatch(name))
+        isinstance(name, str)
+        and bool(_HUB_NAME.fullmatch(name))
         and suffix(name) not in SUFFIXES
         and not os.path.exists(name)
     )
@@ -34,7 +36,7 @@ def is_on_hub(source: Source) -> bool:
 
 def locate(source: Source, *, held_out: bool) -> list[DataFile]:
     """In the order of their names."""
-    path = os.path.expanduser(source.path)
+    path = os.path.expanduser(str(source.path))
     if is_on_hub(source):
         from xdapo.data.hub import fetch  # slow to import
 
@@ -45,7 +47,7 @@ def locate(source: Source, *, held_out: bool) -> list[DataFile]:
     if os.path.exists(path):
         if source.subset:
             raise InputError(f"subset={source.subset} has no effect: {source.path} is one file")
-        return [DataFile(Path(path), source.path, source.split)]
+        return [DataFile(Path(path), str(source.path), source.split)]
     if not glob.has_magic(path):
         raise InputError(f"no data file at {source.path}")
     matches = glob.glob(path, recursive=True)
@@ -70,7 +72,7 @@ def _choose(source: Source, root: str, files: list[str]) -> list[DataFile]:
     if not names:
         raise InputError(f"{source.path} holds no file that ends in {', '.join(SUFFIXES)}")
     splits = splits_by_name(in_subset(source, names), source.split)
-    chosen = choose_split(source, splits, defaults=())
+    chosen = splits[choose_split(source, splits, defaults=())]
     left = sorted(paths.keys() - chosen)
     log.info("%s: reading %s%s", source.name, _few(chosen), f"; not {_few(left)}" * bool(left))
     return [DataFile(Path(paths[name]), paths[name]) for name in chosen]

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from unicodedata import normalize
 
 from xdapo.config import Data, Source
+from xdapo.config.in_memory import InMemoryData
 from xdapo.data.demo import demo_rows
 from xdapo.data.files import naming_file_in_errors, read_rows
 from xdapo.data.golds import same_gold
 from xdapo.data.locate import locate
+from xdapo.data.memory_rows import memory_rows
 from xdapo.data.rows import RowError, Rows
 from xdapo.data.shapes import Shape
 from xdapo.errors import InputError
@@ -58,7 +60,7 @@ class LoadedSource:
 
 
 def read_problems(source: str | Source, config: Data, *, held_out: bool = False) -> list[Problem]:
-    return read_source(config.complete(source), config, held_out=held_out).problems
+    return read_source(config.with_defaults(source), config, held_out=held_out).problems
 
 
 def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource:
@@ -86,7 +88,7 @@ def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource
                         reading.goldless.add(key)
                 elif not same_gold(problems[key].answer, answer):
                     reading.disputed.add(key)
-                    file = "" if name == source.path else f" of {name}"
+                    file = "" if name == str(source.path) else f" of {name}"
                     first_conflict = first_conflict or f"row {number}{file}"
         if counts.rows == before:  # also one file of many: its export may have failed
             raise InputError(f"{name} holds no problems")
@@ -109,7 +111,10 @@ def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource
 
 
 def _files(source: Source, shape: Shape, held_out: bool) -> Iterator[tuple[str, Rows]]:
-    if source.path != DEMO:
+    """Yields the name and the rows of each file. The demo and data in memory count as one file."""
+    if isinstance(source.path, InMemoryData):
+        yield memory_rows(source.path, source, shape, held_out=held_out)
+    elif source.path != DEMO:
         for file in locate(source, held_out=held_out):
             yield file.name, read_rows(file.path, source, shape, file.key)
     elif source.split or source.subset:

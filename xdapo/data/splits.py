@@ -64,15 +64,20 @@ def _split_of(word: str) -> str:
     )
 
 
-def choose_split(source: Source, splits: Splits, defaults: Sequence[str]) -> list[str]:
-    """The source's own split; without one, the only split or the first of `defaults`."""
+def default_splits(*, held_out: bool) -> tuple[str, ...]:
+    """Returns the splits of a published data set to look for, the likeliest first."""
+    return ("test", "validation") if held_out else ("train",)
+
+
+def choose_split(source: Source, splits: Splits, defaults: Sequence[str]) -> str:
+    """Returns the split that the source names; else the only one, or the first of `defaults`."""
     if source.split:
         defaults = (source.split, _USUAL_NAMES.get(source.split, ""))
     elif len(splits) == 1:
         defaults = list(splits)
     for split in defaults:
         if split in splits:
-            return splits[split]
+            return split
     shown = ", ".join(f"{split} ({''.join(names[:1])})" for split, names in splits.items())
     if source.split:
         raise InputError(f"{source.path} has no split {source.split}; it has {shown}")

@@ -1,0 +1,108 @@
+"""Reads the rows of data that was given in memory, as a file of them would be read."""
+
+from copy import deepcopy
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from xdapo.config import Source
+from xdapo.config.in_memory import InMemoryData
+from xdapo.data.rows import Row, RowError, Rows, check_nesting
+from xdapo.data.shapes import Shape
+from xdapo.data.splits import choose_split, default_splits
+from xdapo.errors import InputError
+
+if TYPE_CHECKING:
+    from datasets import Dataset  # type: ignore[import-untyped, unused-ignore]
+
+_BATCH_ROWS = 1024
+_EXACT_INTEGERS = 2**53  # a float holds every integer below this
+
+
+def memory_rows(
+    data: InMemoryData, source: Source, shape: Shape, *, held_out: bool
+) -> tuple[str, Rows]:
+    """Returns a name for messages, and the rows. A `DatasetDict` gives those of one split."""
+    name, split = str(data), ""
+    if source.subset:
+        raise InputError(f"subset={source.subset} has no effect: {data} has no subsets")
+    if data.kind == "DatasetDict":
+        sizes = {split: [f"{len(table)} rows"] for split, table in data.tables.items()}
+        split = choose_split(source, sizes, default_splits(held_out=held_out))
+        name = f"{data} ({split})"
+    elif source.split:
+        raise InputError(f"split={source.split} has no effect: {data} has no splits")
+    table = data.tables[split]
+    if not isinstance(table, list):
+        return name, _checked(_dataset_rows(table, shape), shape)
+    if data.kind == "DataFrame":
+        return name, _checked(_frame_rows(table, shape), shape)
+    return name, _checked(enumerate(table, start=1), shape)
+
+
+def _checked(rows: Rows, shape: Shape) -> Rows:
+    """Yields a copy of each row, so that a judger that changes a column spares the config."""
+    for number, row in rows:
+        if row is not None:
+            try:
+                check_nesting(row)
+            except RowError as error:
+                raise RowError(str(error), number) from None
+            if "path" in row and shape.question_in(row) is None:
+                raise RowError(
+                    f"no value in {shape.wanted_question}; it has {', '.join(row):.300}. If it is "
+                    f"meant as a source, its keys can be {', '.join(Source.model_fields)}",
+                    number,
+                )
+        yield number, deepcopy(row)
+
+
+def _frame_rows(rows: list[Row], shape: Shape) -> Rows:
+    """Yields a DataFrame's rows with the integers restored that pandas has made floats.
+
+    It does that to a column with a missing value or one decimal, and a gold 4 must not become 4.0.
+    """
+    names = rows[0] if rows else ()
+    widened = [name for name in names if _is_integers_with_gaps(rows, name)]
+    for number, row in enumerate(rows, start=1):
+        restored = row | {name: int(row[name]) for name in widened if row[name] is not None}
+        column = shape.answer_in(restored)
+        gold = restored.get(column or "")
+        if column and isinstance(gold, float) and gold.is_integer():
+            if abs(gold) >= _EXACT_INTEGERS:
+                raise RowError(
+                    f"the answer {gold} is a float too large to be exact, so pandas may have "
+                    "rounded it: give that column as text",
+                    number,
+                )
+            restored[column] = int(gold)
+        yield number, restored
+
+
+def _is_integers_with_gaps(rows: list[Row], column: str) -> bool:
+    values = [row[column] for row in rows if row[column] is not None]
+    return len(values) < len(rows) and all(
+        isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_INTEGERS
+        for value in values
+    )
+
+
+def _dataset_rows(dataset: "Dataset", shape: Shape) -> Rows:
+    """Yields a `Dataset`'s rows. As with parquet, repeats never become Python rows."""
+    from xdapo.data.repeats import RepeatFinder  # pyarrow is slow to import
+
+    finder, done = RepeatFinder(shape), 0
+    fresh: list[int] = []
+    for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
+        for batch in table.combine_chunks().to_batches():
+            fresh += [done + place for place in finder.new_places(batch)]
+            done += len(batch)
+    if not fresh:
+        return
+    rows = dict(zip(fresh, dataset.select(fresh, keep_in_memory=True).to_list(), strict=True))
+    for name, feature in dataset.features.items():
+        if getattr(feature, "dtype", None) == "float32":  # widened, 0.1 is 0.10000000149
+            for row in rows.values():
+                if isinstance(row[name], float):
+                    row[name] = float(str(np.float32(row[name])))
+    yield from enumerate(map(rows.get, range(done)), start=1)
