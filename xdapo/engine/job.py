@@ -8,13 +8,15 @@ import numpy as np
 from xdapo.engine.protocol import Request
 from xdapo.types import Finish, Generation, Ids, Routes
 
-Decode = Callable[[list[int]], str]
+Decode = Callable[[list[int]], str]  # the tokenizer's: from token ids to text
 
 
 @dataclass(eq=False)
 class Job:
+    """Tracks one request inside an engine, with the tokens generated for it so far."""
+
     request: Request
-    ids: list[int] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)  # the new tokens, after `request.response`
     logprobs: list[float] = field(default_factory=list)
     routes: list[Routes] = field(default_factory=list)  # in parts, from `request.routed` on
     finish: Finish | None = None
@@ -24,10 +26,12 @@ class Job:
 
     @property
     def position(self) -> int:
+        """The length of the response so far, which is the next token's position in it."""
         return len(self.request.response) + len(self.ids)
 
     @property
     def length(self) -> int:
+        """The length of the prompt and the response so far."""
         return len(self.request.prompt) + self.position
 
     def sequence(self) -> Ids:
@@ -36,6 +40,7 @@ class Job:
         return np.concatenate(parts)
 
     def append(self, token: int, logprob: float, decode: Decode) -> None:
+        """Adds a sampled token, and sets `finish` if the response ends with it."""
         sampling = self.request.sampling
         may_stop = self.position >= sampling.min_tokens
         self.ids.append(token)
@@ -46,17 +51,20 @@ class Job:
             self.finish = Finish.LENGTH
 
     def generation(self, version: int, error: str | None = None) -> Generation:
+        """Returns the new tokens as the result of the request, whether or not it is finished."""
         ids, logprobs = np.array(self.ids, np.int32), np.array(self.logprobs, np.float32)
         routes = None
         if self.request.routed is not None and self.ids:
+            # The model has not read the last token, so that one has no experts yet.
             routes = np.concatenate(self.routes)[: self.length - 1 - self.request.routed]
         return Generation(ids, logprobs, version, self.finish, error, routes)
 
     def _ends_stop_string(self, decode: Decode) -> bool:
+        """Returns whether the last token completes a stop string."""
         stops = self.request.sampling.stop_strings
         if not stops:
             return False
-        reach = 1 + max(len(stop.encode()) for stop in stops)  # a token holds at least one byte
-        tail = (self.request.response[-reach:].tolist() + self.ids[-reach:])[-reach:]
-        before, now = decode(tail[:-1]), decode(tail)
-        return any(now.count(stop) > before.count(stop) for stop in stops)
+        window = 1 + max(len(stop.encode()) for stop in stops)  # a token holds at least one byte
+        tail = (self.request.response[-window:].tolist() + self.ids[-window:])[-window:]
+        before, after = decode(tail[:-1]), decode(tail)
+        return any(after.count(stop) > before.count(stop) for stop in stops)

@@ -1,4 +1,4 @@
-"""Fits what an engine's steps cost, for `xdapo simulate`."""
+"""Times an engine's steps and fits a linear cost model to them, for `xdapo simulate`."""
 
 from collections.abc import Sequence
 
@@ -8,45 +8,49 @@ from numpy.typing import NDArray
 from xdapo.engine.job import Job
 
 _TERMS = ("decode_s", "sequence_s", "cached_token_s", "prefill_token_s")
-_JOBS_A_STEP = 256  # on average, the most that it walks through while the engine waits
+# The engine waits while the meter reads its jobs, so with more than this it skips some steps.
+_JOBS_PER_STEP = 256
 
 
 class Meter:
+    """Accumulates what a least-squares fit of step time to batch size and tokens needs."""
+
     def __init__(self) -> None:
-        # Sums of products of a step's sizes and, last, its seconds.
+        # The sum over steps of the outer product of [a count for each term, seconds].
         self.moments = np.zeros((len(_TERMS) + 1,) * 2)
         self.most_running = 0
-        self.was_full = False
-        self._passed = 0  # steps since the last that counted
+        self.was_full = False  # whether a job ever had to wait for room
+        self._skipped_steps = 0
 
     def add(self, jobs: Sequence[Job], seconds: float) -> None:
-        """After a step, with all the jobs that the engine held in it."""
-        self._passed += 1
-        if self._passed * _JOBS_A_STEP < len(jobs):
+        """Records a step that has ended. `jobs` are all that the engine held, running or not."""
+        self._skipped_steps += 1
+        if self._skipped_steps * _JOBS_PER_STEP < len(jobs):
             return
-        self._passed = 0
+        self._skipped_steps = 0
         running = [job for job in jobs if job.ids and not job.is_preempted]
-        if not running or any(job.request.group < 0 for job in running):  # an evaluation's
-            return
-        new = [job for job in running if len(job.ids) == job.recomputed + 1]
-        prompts = {job.request.group: len(job.request.prompt) for job in new}
-        prefilled = sum(prompts.values()) + sum(job.position - 1 for job in new)
-        cached = sum(job.length for job in running)
-        row = np.array([1, len(running), cached, prefilled, seconds])
+        if not running or any(job.request.group < 0 for job in running):
+            return  # a negative group belongs to an evaluation
+        just_prefilled = [job for job in running if len(job.ids) == job.recomputed + 1]
+        prompts = {job.request.group: len(job.request.prompt) for job in just_prefilled}
+        prefill_tokens = sum(prompts.values()) + sum(job.position - 1 for job in just_prefilled)
+        cached_tokens = sum(job.length for job in running)
+        row = np.array([1, len(running), cached_tokens, prefill_tokens, seconds])
         self.moments += np.outer(row, row)
         self.most_running = max(self.most_running, len(running))
-        self.was_full |= len(running) < len(jobs) and not new
+        self.was_full |= len(running) < len(jobs) and not just_prefilled
 
 
 def fitted_costs(meters: Sequence[Meter]) -> dict[str, float | None]:
-    costs = _least_squares(sum((meter.moments for meter in meters), Meter().moments))
-    held = max((meter.most_running for meter in meters if meter.was_full), default=None)
+    """Returns the `cost/` metrics: each term's seconds, and the sequences that fill an engine."""
+    costs = _nonnegative_least_squares(sum((meter.moments for meter in meters), Meter().moments))
+    capacity = max((meter.most_running for meter in meters if meter.was_full), default=None)
     fitted = {f"cost/{name}": float(cost) for name, cost in zip(_TERMS, costs, strict=True)}
-    return {**fitted, "cost/sequences": held}
+    return {**fitted, "cost/sequences": capacity}
 
 
-def _least_squares(moments: NDArray[np.float64]) -> NDArray[np.float64]:
-    """A term that comes out negative is left out."""
+def _nonnegative_least_squares(moments: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Returns the cost of each term. One that comes out negative is dropped, and the rest refit."""
     terms, costs = list(range(len(_TERMS))), np.zeros(len(_TERMS))
     scales = np.sqrt(moments.diagonal()).clip(min=1e-12)
     scaled = moments / np.outer(scales, scales)

@@ -8,6 +8,8 @@ from xdapo.types import Generation, Ids
 
 @dataclass(frozen=True)
 class Sampling:
+    """Holds the settings that decide how tokens are drawn, and when a response ends."""
+
     max_tokens: int  # for the whole response, earlier parts included
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
@@ -19,19 +21,26 @@ class Sampling:
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """Asks an engine for a response to a prompt, or for the rest of one."""
+
     prompt: Ids
     response: Ids  # what an interrupted rollout already has
     sampling: Sampling
     seed: int  # with the position, this decides every draw
-    group: int  # a group's requests start together, and lower numbers first
-    routed: int | None = None  # asks for the experts of every token read after this many
+    group: int  # a group's requests start together, and lower numbers go first
+    # For routing replay: how many tokens' experts are known. Those of later tokens are returned.
+    routed: int | None = None
 
 
 class Generator(Protocol):
+    """Generates responses. Rollouts and evaluations need no more of an engine than this."""
+
     async def generate(self, request: Request) -> Generation:
-        """The new tokens, once the response ends or is interrupted."""
+        """Returns the new tokens, once the response ends or is interrupted."""
 
 
 class Engine(Generator, Protocol):
+    """A generator that can be interrupted, so that its weights can change."""
+
     async def interrupt(self) -> None:
         """Makes every request return what it has, and drops what was cached for it."""

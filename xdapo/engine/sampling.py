@@ -12,7 +12,7 @@ _BLOCK = 256  # tokens
 
 
 def uniform(seed: int, position: int) -> float:
-    """In [0, 1): the SplitMix64 generator, which can jump straight to any position."""
+    """Returns a number in [0, 1) from SplitMix64, which can jump straight to any position."""
     x = (seed + (position + 1) * 0x9E3779B97F4A7C15) & _MASK
     x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _MASK
     x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _MASK
@@ -22,44 +22,49 @@ def uniform(seed: int, position: int) -> float:
 def sample(
     logits: Tensor, draws: list[float], sampling: Sampling, may_stop: bool
 ) -> tuple[Tensor, Tensor]:
-    """A token for each row, and its log-prob after the temperature but before any cut."""
-    scaled = (
-        logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
-    )
+    """Returns a token for each row of logits, and its log-prob.
+
+    `draws` has a uniform number for each row. The log-prob is taken after the temperature, but
+    before top-k, top-p and the ban on stop tokens, as the trainer computes it.
+    """
+    scaled = logits.float()
+    if sampling.temperature not in (0, 1):
+        scaled = scaled / sampling.temperature
     allowed = scaled
-    if bans_stops := not may_stop and sampling.stop_ids:
+    bans_stops = not may_stop and len(sampling.stop_ids) > 0
+    if bans_stops:
         stops = torch.tensor(list(sampling.stop_ids), device=logits.device)
         allowed = scaled.index_fill(1, stops, -torch.inf)
-    weights = allowed.softmax(-1)
+    probabilities = allowed.softmax(-1)
     if sampling.temperature == 0:
-        tokens = weights.argmax(-1, keepdim=True)
+        tokens = probabilities.argmax(-1, keepdim=True)
     else:
-        tokens = _pick(_cut(weights, sampling), draws)
+        tokens = _draw_tokens(_top_k_top_p(probabilities, sampling), draws)
     if bans_stops:  # beside a stop token, the others' probabilities can round to zero
         return tokens[:, 0], scaled.log_softmax(-1).gather(1, tokens)[:, 0]
-    return tokens[:, 0], weights.gather(1, tokens)[:, 0].log()
+    return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
 
 
-def _pick(weights: Tensor, draws: list[float]) -> Tensor:
-    """By running totals: first a block of the vocabulary, then a token within that."""
+def _draw_tokens(weights: Tensor, draws: list[float]) -> Tensor:
+    """Draws a token for each row in two stages: a block of the vocabulary, then a token in it."""
     blocks = weights.unflatten(1, (-1, math.gcd(weights.shape[1], _BLOCK)))
-    shares = torch.tensor(draws, dtype=torch.float64, device=weights.device)[:, None]
-    block, shares = _locate(blocks.sum(-1), shares)
-    inner, _ = _locate(blocks.take_along_dim(block[:, :, None], 1)[:, 0], shares)
+    quantiles = torch.tensor(draws, dtype=torch.float64, device=weights.device)[:, None]
+    block, quantiles = _inverse_cdf(blocks.sum(-1), quantiles)
+    inner, _ = _inverse_cdf(blocks.take_along_dim(block[:, :, None], 1)[:, 0], quantiles)
     return block * blocks.shape[2] + inner
 
 
-def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each row's running total passes that share of its sum, and how far into that entry."""
+def _inverse_cdf(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the index at each row's quantile, and how far into that entry the quantile falls."""
     totals = weights.cumsum(-1, dtype=torch.float64)  # fp32 would round a long tail away
-    points = totals[:, -1:] * shares
-    places = torch.searchsorted(totals, points, right=True).clamp_(max=weights.shape[1] - 1)
-    beyond = (totals.gather(1, places) - points) / weights.gather(1, places)
-    return places, (1 - beyond).clamp_(0, 1 - 1e-12)
+    points = totals[:, -1:] * quantiles
+    indices = torch.searchsorted(totals, points, right=True).clamp_(max=weights.shape[1] - 1)
+    beyond = (totals.gather(1, indices) - points) / weights.gather(1, indices)
+    return indices, (1 - beyond).clamp_(0, 1 - 1e-12)
 
 
-def _cut(probabilities: Tensor, sampling: Sampling) -> Tensor:
-    """Zero outside the top k, and then outside the top p of what is left."""
+def _top_k_top_p(probabilities: Tensor, sampling: Sampling) -> Tensor:
+    """Zeroes the probabilities outside the top k, and then outside the top p of what is left."""
     if sampling.top_k is None and sampling.top_p == 1:
         return probabilities
     vocabulary = probabilities.shape[1]

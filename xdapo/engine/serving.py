@@ -1,6 +1,6 @@
-"""An engine's async face: it steps a batcher, the embedded one or vLLM's, on the compute thread.
+"""The async front of an engine. It steps a backend's scheduler on the compute thread.
 
-The serving task lives while there are requests, and waits for each step of the batcher.
+The serving task lives while there are requests, and waits for each step of the scheduler.
 `generate` waits for its job to finish, for `interrupt`, or for a fault or stall of a step.
 """
 
@@ -19,69 +19,79 @@ from xdapo.utils.threads import WorkThread
 
 
 class Scheduler(Protocol):
+    """Decides which jobs run in each step of a backend, and runs that step."""
+
     def step(self, arrivals: list[Job]) -> list[Job]:
-        """Extends the running jobs, and returns those that it finished."""
+        """Queues the new jobs, extends the running ones, and returns those that finished."""
 
     def clear(self) -> None:
         """Forgets every job and all that was cached for it."""
 
 
 class ServingEngine:
+    """Implements `Engine` on top of a scheduler.
+
+    A step that takes over `stall_s` or raises an `XdapoError` fails every request. After any other
+    error, the requests return the tokens that they have, and the engine goes on.
+    """
+
     def __init__(self, batcher: Scheduler, thread: WorkThread, stall_s: float) -> None:
         self.meter = Meter()
-        self._batcher = batcher
+        self._scheduler = batcher
         self._thread = thread
         self._stall_s = stall_s
-        self._version = 0
+        self._version = 0  # of the weights
         self._results: dict[Job, asyncio.Future[Generation]] = {}
         self._arrivals: list[Job] = []
         self._interrupted = False
-        self._server: asyncio.Task[None] | None = None
+        self._serving_task: asyncio.Task[None] | None = None
 
     async def generate(self, request: Request) -> Generation:
         job = Job(request)
         result = self._results[job] = asyncio.get_running_loop().create_future()
         self._arrivals.append(job)
-        if self._server is None or self._server.done():
-            self._server = asyncio.create_task(self._serve())
+        if self._serving_task is None or self._serving_task.done():
+            self._serving_task = asyncio.create_task(self._serve())
         return await result
 
     async def interrupt(self) -> None:
         self._interrupted = True
         try:
-            if self._server:
-                await asyncio.shield(self._server)
+            if self._serving_task:
+                await asyncio.shield(self._serving_task)
         finally:
             self._interrupted = False
         self._return_all()
 
     async def begin_version(self, version: int) -> None:
+        """Interrupts all requests, and labels later tokens with this version of the weights."""
         await self.interrupt()
         self._version = version
 
     async def close(self) -> None:
-        if self._server:
-            self._server.cancel()
-            await asyncio.gather(self._server, return_exceptions=True)
+        if self._serving_task:
+            self._serving_task.cancel()
+            await asyncio.gather(self._serving_task, return_exceptions=True)
 
     async def _serve(self) -> None:
         while self._results and not self._interrupted:
             arrivals, self._arrivals = self._arrivals, []
-            started, held = time.perf_counter(), list(self._results)
-            step = self._thread.run(self._batcher.step, arrivals)
-            if not (await asyncio.wait([step], timeout=self._stall_s))[0]:
+            started, jobs = time.perf_counter(), list(self._results)
+            step = self._thread.run(self._scheduler.step, arrivals)
+            done, _ = await asyncio.wait([step], timeout=self._stall_s)
+            if not done:
                 self._fail_all(
                     StallError(f"the engine stalled for {self._stall_s:g} s (engine.stall_s)")
                 )
             elif isinstance(error := step.exception(), XdapoError):
                 self._fail_all(error)
             elif error:
-                advice = "; lower engine.memory_fraction" * isinstance(
-                    error, torch.OutOfMemoryError
-                )
-                self._return_all(describe(error) + advice)
+                message = describe(error)
+                if isinstance(error, torch.OutOfMemoryError):
+                    message += "; lower engine.memory_fraction"
+                self._return_all(message)
             else:
-                self.meter.add(held, time.perf_counter() - started)
+                self.meter.add(jobs, time.perf_counter() - started)
                 for job in step.result():
                     self._return(job)
 
@@ -91,10 +101,11 @@ class ServingEngine:
             result.set_result(job.generation(self._version, error))
 
     def _return_all(self, error: str | None = None) -> None:
+        """Makes every request return the tokens that it has, and clears the scheduler."""
         for job in list(self._results):
             self._return(job, error)
         self._arrivals = []
-        self._batcher.clear()
+        self._scheduler.clear()
 
     def _fail_all(self, error: XdapoError) -> None:
         for result in self._results.values():

@@ -1,4 +1,4 @@
-"""Compares a fast operation with its plain form, against the rounding noise of the device."""
+"""Compares a kernel with its reference implementation, allowing for the device's rounding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 _MARGIN = 4  # times the noise floor
-_SLACK = 1e-5  # for results that the plain form happens to get exactly
+_SLACK = 1e-5  # for results that the reference happens to get exactly
 _HIGHER = {torch.bfloat16: torch.float32, torch.float32: torch.float64}
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The relative error of the output or gradient that came closest to its limit."""
+    """Holds the relative error of the output or gradient that came closest to its limit."""
 
     error: float
-    floor: float  # the plain form's own error
+    floor: float  # the reference implementation's own error, from rounding
 
     @property
     def limit(self) -> float:
@@ -32,19 +32,22 @@ class Comparison:
 
 
 def compare(
-    fast: Callable[..., Any], plain: Callable[..., Any], inputs: Sequence[Any], dtype: torch.dtype
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    inputs: Sequence[Any],
+    dtype: torch.dtype,
 ) -> Comparison:
     """Compares outputs, and the gradients of those inputs that require one.
 
-    The reference is the plain form in a higher precision. The noise floor is how far the plain
-    form in `dtype` is from it.
+    Errors are measured from the reference run in a higher precision. The noise floor is the error
+    of the reference run in `dtype`.
     """
     with torch.inference_mode(False), torch.enable_grad():
-        exact = _results(plain, [_cast(x, dtype, _HIGHER[dtype]) for x in inputs])
-        pairs = zip(_results(fast, inputs), _results(plain, inputs), exact, strict=True)
+        exact = _results(reference, [_cast(x, dtype, _HIGHER[dtype]) for x in inputs])
+        results = zip(_results(kernel, inputs), _results(reference, inputs), exact, strict=True)
         comparisons = [
-            Comparison(_error(ours, reference, order), _error(rounded, reference, order))
-            for ours, rounded, reference in pairs
+            Comparison(_error(actual, expected, order), _error(rounded, expected, order))
+            for actual, rounded, expected in results
             for order in (2, torch.inf)  # the second shows a fault in a few elements
         ]
     return worst_of(comparisons)
@@ -78,8 +81,8 @@ def _results(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor
     return [*(x.detach() for x in outputs), *torch.autograd.grad(outputs, leaves, d_outputs)]
 
 
-def _error(value: Tensor, reference: Tensor, order: float) -> float:
-    if value.shape != reference.shape:
+def _error(value: Tensor, expected: Tensor, order: float) -> float:
+    if value.shape != expected.shape:
         return torch.inf
     norm = torch.linalg.vector_norm
-    return float(norm(value - reference, order) / norm(reference, order))
+    return float(norm(value - expected, order) / norm(expected, order))

@@ -22,17 +22,19 @@ def choose_path(
 ) -> tuple[bool, Kernels]:
     """Returns whether the trainer or engine may batch sequences, and with which kernels.
 
-    The fused kernels go first, and then batching. On a GPU, the second is so much slower that only
-    a known architecture gets it unasked.
+    If the probe fails, the fused kernels are given up first, and then batching. That fallback is so
+    much slower on a GPU that only a known architecture gets it without `allow_fallback`. `user`
+    names the caller in messages. `on_any_rank` is a collective "or", so that all ranks decide
+    alike.
     """
-    first = probe(kernels)
-    if not on_any_rank(first is not None):
+    first_failure = probe(kernels)
+    if not on_any_rank(first_failure is not None):
         return True, kernels
-    failure = first
+    failure = first_failure
     if on_any_rank(kernels.fuses):
         failure = probe(kernels.without_fusion())
         if not on_any_rank(failure is not None):
-            cause = first.cause if first else "they failed on another rank"
+            cause = first_failure.cause if first_failure else "they failed on another rank"
             log.warning("the %s runs this model without fused kernels: %s", user, cause)
             return True, kernels.without_fusion()
 

@@ -1,4 +1,4 @@
-"""Puts faster forward functions in the place of some modules' own, for a while."""
+"""Temporarily replaces modules' forward functions with faster ones."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-Forwards = dict[nn.Module, Callable[..., Any]]
+Forwards = dict[nn.Module, Callable[..., Any]]  # for each module, what runs as its `forward`
 
 
 @contextmanager

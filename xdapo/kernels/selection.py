@@ -1,4 +1,4 @@
-"""Checks each fast operation on this device at start-up, and selects those that pass."""
+"""Checks each kernel on this device at start-up, and selects those that pass."""
 
 import logging
 import os
@@ -6,15 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from xdapo.errors import describe
-from xdapo.kernels.catalog import CATALOG, Examples, Shapes
+from xdapo.kernels.catalog import CATALOG, RandomInputs, Shapes
 from xdapo.kernels.compare import compare, worst_of
-from xdapo.kernels.cpu.training import lean_forwards
+from xdapo.kernels.cpu.training import cpu_training_forwards
 from xdapo.kernels.cuda.modules import fusable_modules, fused_forwards
 from xdapo.kernels.forwards import Forwards
 from xdapo.model import attention
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Check(NamedTuple):
-    """The result of one test of this machine."""
+    """Holds the result of one test of this machine."""
 
     name: str
     ok: bool
@@ -37,22 +38,28 @@ class Check(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernels:
-    """The fast operations that are in use. All others run in their plain form."""
+    """Names the kernels that are in use. All other operations run as the model defines them."""
 
     names: frozenset[str] = frozenset()
     fell_back: bool = False  # whether one that was wanted is missing, which costs memory
 
     @property
     def fuses(self) -> bool:
+        """Whether any fused kernel is in use."""
         return bool(self.names - _NOT_FUSED)
 
     def without_fusion(self) -> Self:
+        """Returns this selection less its fused kernels."""
         return replace(self, names=self.names & _NOT_FUSED, fell_back=self.fell_back or self.fuses)
 
     def forwards(self, model: nn.Module) -> Forwards:
         """Returns the faster forward of each of the model's modules that has one."""
-        lean = lean_forwards(model) if "cpu_layers" in self.names else {}
-        return lean | (fused_forwards(model, self.names) if self.fuses else {})
+        forwards: Forwards = {}
+        if "cpu_layers" in self.names:
+            forwards |= cpu_training_forwards(model)
+        if self.fuses:
+            forwards |= fused_forwards(model, self.names)
+        return forwards
 
     def decode_attention(self) -> DecodeAttention:
         """Returns the engine's attention over its paged cache."""
@@ -63,7 +70,7 @@ class Kernels:
         return kernel.paged_attention
 
     def head(self) -> Callable[..., tuple[Tensor, Tensor]] | None:
-        """Returns the fused form of the trainer's chunked head, if that is in use."""
+        """Returns the fused kernel for the trainer's chunked head, if that is in use."""
         if "head" not in self.names:
             return None
         from xdapo.kernels.cuda.head import score_in_chunks
@@ -77,18 +84,19 @@ def wants_fusion(mode: str, on_gpu: bool) -> bool:
 
 
 def select_kernels(
-    model: Any, mode: str, device: torch.device, dtype: torch.dtype, extra: list[str]
+    model: PreTrainedModel, mode: str, device: torch.device, dtype: torch.dtype, extra: list[str]
 ) -> Kernels:
     """Returns the kernels that this model wants and that pass, and warns of the others.
 
     `mode` is the setting `model.kernels`. `extra` names what the caller runs outside the model's
     modules, such as the head.
     """
-    names = list(extra)
     if wants_fusion(mode, on_gpu=device.type == "cuda"):
-        names += sorted(set(fusable_modules(model).values()))
+        names = [*extra, *sorted(set(fusable_modules(model).values()))]
+    elif mode == "auto":
+        names = [name for name in extra if name in _NOT_FUSED]
     else:
-        names = [name for name in names if name in _NOT_FUSED and mode == "auto"]
+        names = []
     if not largest_size(model.config.get_text_config(), "num_attention_heads"):
         return Kernels()  # it has no attention, and runs its own forward pass
     shapes = Shapes.of(model.config)
@@ -102,6 +110,7 @@ def select_kernels(
                 check.detail,
             )
     passed = frozenset(check.name for check in checks if check.ok)
+    # Only the last flash check counts: version 2 in place of 3 costs no memory.
     return Kernels(passed, fell_back=not all(check.ok for check in [*checks, *flash[-1:]]))
 
 
@@ -110,7 +119,7 @@ def _run_check(name: str, shapes: Shapes, device: torch.device, dtype: torch.dty
         return Check(name, False, "on a CPU it needs Triton, and TRITON_INTERPRET=1")
     try:
         with torch.inference_mode(False):
-            cases = CATALOG[name](shapes, Examples(device, dtype))
+            cases = CATALOG[name](shapes, RandomInputs(device, dtype))
         worst = worst_of([compare(*case, dtype) for case in cases])
     except torch.OutOfMemoryError:
         raise
@@ -121,7 +130,7 @@ def _run_check(name: str, shapes: Shapes, device: torch.device, dtype: torch.dty
 
 @cache
 def check_kernel(name: str, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> Check:
-    """Compares one kernel of the catalog with its plain form, once in a process."""
+    """Compares one kernel of the catalog with its reference, once in a process."""
     return _run_check(name, shapes, device, dtype)
 
 
@@ -132,11 +141,11 @@ def enable_flash_attention(
     """Turns on the newest flash attention that passes its check, and returns the checks made."""
     if device.type != "cuda" or dtype != torch.bfloat16:
         return []
-    generation, _ = torch.cuda.get_device_capability(device)
-    if generation < 8:
+    major, _ = torch.cuda.get_device_capability(device)
+    if major < 8:
         return []
     checks = []
-    if may_use_3 and generation == 9 and find_spec("flash_attn_interface"):
+    if may_use_3 and major == 9 and find_spec("flash_attn_interface"):
         checks.append(_check_flash_attention_3(shapes, device, dtype))
     if not (checks and checks[0].ok):
         checks.append(_run_check("flash_attention", shapes, device, dtype))
@@ -148,7 +157,7 @@ def enable_flash_attention(
 
 
 def _check_flash_attention_3(shapes: Shapes, device: torch.device, dtype: torch.dtype) -> Check:
-    """Leaves FlashAttention 3 behind torch's own operators if it passes."""
+    """Checks FlashAttention 3, and leaves it active behind torch's operators if it passes."""
     name = "flash_attention_3"
     try:
         torch.nn.attention.activate_flash_attention_impl("FA3")

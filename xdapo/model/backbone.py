@@ -1,4 +1,8 @@
-"""Runs a transformers model with our attention in place of its own."""
+"""Runs a transformers model with our attention in place of its own, and finds its parts.
+
+The backbone is the model without its head. Our attention travels to each layer as the keyword
+argument `xdapo_attention`, which transformers passes on to `_dispatch`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,10 +10,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import ModelOutput
 
-_NAME = "xdapo"
+_ATTENTION_NAME = "xdapo"
 # What models ask of attention that ours does not do.
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
@@ -19,6 +24,8 @@ class UnsupportedModelError(Exception):
 
 
 class Attention(Protocol):
+    """Computes one layer's attention. It decides which tokens each token sees."""
+
     def __call__(
         self,
         layer: int,
@@ -28,12 +35,17 @@ class Attention(Protocol):
         scale: float,
         window: int | None,
     ) -> Tensor:
-        """Tensors are [tokens, heads, head size]. A token sees `window` tokens, itself included."""
+        """Returns the attention's output. It and the inputs are [tokens, heads, head size].
+
+        With a `window`, a token sees that many tokens, itself included.
+        """
 
 
-def run_backbone(model: Any, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-    """The last hidden states, [tokens, hidden size], of one flat row."""
-    _select(model, _NAME)
+def run_backbone(
+    model: PreTrainedModel, ids: Tensor, positions: Tensor, attention: Attention
+) -> Tensor:
+    """Returns the last hidden states, [tokens, hidden size], of one packed row of tokens."""
+    _select_attention(model, _ATTENTION_NAME)
     output = model.base_model(
         input_ids=ids[None],
         position_ids=positions[None],
@@ -45,73 +57,89 @@ def run_backbone(model: Any, ids: Tensor, positions: Tensor, attention: Attentio
 
 
 def run_plain(
-    model: Any, ids: Tensor, keep: int, attention: str | None = None, **arguments: Any
-) -> Any:
+    model: PreTrainedModel, ids: Tensor, keep: int, attention: str | None = None, **arguments: Any
+) -> ModelOutput:
     """Runs the model's own forward pass on one sequence, with logits for its last `keep` tokens.
 
     `attention` names another of transformers' implementations than the one it was loaded with.
     """
-    _select(model, attention)
+    _select_attention(model, attention)
     return model(input_ids=ids[None], logits_to_keep=keep, **arguments)
 
 
-def layer_configs(config: Any) -> list[Any]:
+def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
     """Returns a text config for each layer. They differ in some models, such as Gemma 4."""
     if getattr(config, "is_heterogeneous", False):
         return list(config.per_layer_config)
     return [config] * getattr(config, "num_hidden_layers", 1)
 
 
-def largest_size(config: Any, name: str) -> int:
+def largest_size(config: PreTrainedConfig, name: str) -> int:
     """Returns a size in a text config: the largest if layers differ, and 0 if it has none."""
     values = [getattr(layer, name, None) or 0 for layer in layer_configs(config)]
     return int(max(max(value) if isinstance(value, list | tuple) else value for value in values))
 
 
-def key_shape(config: Any) -> tuple[int, int]:
-    """Returns the heads of a token's key in one layer, and their size."""
+def key_shape(config: PreTrainedConfig) -> tuple[int, int]:
+    """Returns the number of key heads in a layer, and their size."""
     heads = largest_size(config, "num_attention_heads")
     size = largest_size(config, "head_dim") or config.hidden_size // heads
     return largest_size(config, "num_key_value_heads") or heads, size
 
 
 def transformers_class(module: nn.Module) -> str:
-    """Its name. Empty for a model's own code, which may do anything under a known name."""
+    """Returns the name of a module's class if transformers defines it, and otherwise "".
+
+    A model's remote code may do anything under a known name.
+    """
     return type(module).__name__ if type(module).__module__.startswith("transformers.") else ""
 
 
-def decoder_layers(model: Any) -> list[Any]:
+def decoder_layers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def inner_linear_layers(model: Any) -> dict[str, nn.Linear]:
-    """Those of the decoder layers: not the head, nor experts, whose weights are fused."""
+def inner_linear_layers(model: PreTrainedModel) -> dict[str, nn.Linear]:
+    """Returns the linear layers inside the decoder layers, by name.
+
+    That leaves out the head, and the experts, whose weights are fused.
+    """
     inner = {module for layer in decoder_layers(model) for module in layer.modules()}
-    return {name: m for name, m in model.named_modules() if m in inner and type(m) is nn.Linear}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if module in inner and type(module) is nn.Linear
+    }
 
 
-def pack_recurrent_layers(model: Any) -> None:
-    """Their state would run on from one sequence of a flat row into the next."""
+def pack_recurrent_layers(model: PreTrainedModel) -> None:
+    """Makes recurrent layers run each sequence of a packed row apart.
+
+    Otherwise their state would run on from one sequence into the next.
+    """
     for layer in decoder_layers(model):
-        if (mixer := getattr(layer, "linear_attn", None)) and "forward" not in vars(mixer):
-            vars(mixer)["forward"] = partial(_recur, mixer)
+        mixer = getattr(layer, "linear_attn", None)
+        if mixer and "forward" not in vars(mixer):
+            vars(mixer)["forward"] = partial(_recurrent_forward, mixer)
 
 
-def _recur(mixer: Any, hidden_states: Tensor, **options: Any) -> Tensor:
-    own: Callable[..., Tensor] = partial(type(mixer).forward, mixer)
+def _recurrent_forward(mixer: Any, hidden_states: Tensor, **options: Any) -> Tensor:
+    forward: Callable[..., Tensor] = partial(type(mixer).forward, mixer)
     if (attention := options.get("xdapo_attention")) is None:
-        return own(hidden_states, **options)
-    if not hasattr(attention, "recur"):
+        return forward(hidden_states, **options)
+    if not hasattr(attention, "run_recurrent"):
         raise UnsupportedModelError("it has recurrent layers")
-    output: Tensor = attention.recur(mixer.layer_idx, own, hidden_states)
+    output: Tensor = attention.run_recurrent(mixer.layer_idx, forward, hidden_states)
     return output
 
 
-def _select(model: Any, name: str | None) -> None:
+def _select_attention(model: PreTrainedModel, name: str | None) -> None:
+    """Switches the model's attention implementation. None is the one that it was loaded with."""
     current = model.config._attn_implementation
-    own = vars(model).setdefault("_xdapo_own_attention", current)
-    if current != (name or own):
-        model.set_attn_implementation(name or own)
+    original = vars(model).setdefault("_xdapo_original_attention", current)
+    wanted = name or original
+    if current != wanted:
+        model.set_attn_implementation(wanted)
 
 
 def _dispatch(
@@ -122,9 +150,12 @@ def _dispatch(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    asked = [name for name in _UNSUPPORTED if options.get(name) is not None]
-    if asked or attention_mask is not None:
-        raise UnsupportedModelError(f"its attention uses {asked[0] if asked else 'its own mask'}")
+    """Adapts transformers' attention interface to the `Attention` that `run_backbone` was given."""
+    unsupported = [name for name in _UNSUPPORTED if options.get(name) is not None]
+    if unsupported:
+        raise UnsupportedModelError(f"its attention uses {unsupported[0]}")
+    if attention_mask is not None:
+        raise UnsupportedModelError("its attention uses its own mask")
     if "xdapo_attention" not in options:
         raise UnsupportedModelError("its layers do not pass arguments on to attention")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
@@ -135,4 +166,4 @@ def _dispatch(
     return output[None], None
 
 
-AttentionInterface.register(_NAME, _dispatch)
+AttentionInterface.register(_ATTENTION_NAME, _dispatch)

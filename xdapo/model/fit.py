@@ -11,6 +11,7 @@ from xdapo.model.source import ModelSource
 
 
 def check_model_fits(experiment: Experiment, model: ModelSource, device: torch.device) -> None:
+    """Refuses parallelism, LoRA, routing replay or int8 that does not suit the model."""
     engine, trainer, config = experiment.engine, experiment.trainer, model.config.get_text_config()
     sizes = {"trainer.sequence_parallel": trainer.sequence_parallel}
     if isinstance(engine, VLLM):
@@ -24,7 +25,7 @@ def check_model_fits(experiment: Experiment, model: ModelSource, device: torch.d
         raise InputError("trainer.sequence_parallel cannot split this model's recurrent layers")
     if lora := experiment.model.lora:
         require_peft("model.lora")
-        target_layers(model.skeleton(), lora)
+        target_layers(model.skeleton(), lora)  # refuses a target that the model lacks
     if trainer.routing_replay and not expert_blocks(model.skeleton()):
         raise InputError(
             "trainer.routing_replay (ENABLE_RETURN_ROUTED_EXPERTS) is set, but the model has no "
@@ -40,7 +41,9 @@ def _check_int8(model: ModelSource, device: torch.device) -> None:
     if expert_blocks(skeleton) or not layers:
         kind = "experts" if layers else "layers"
         raise InputError(f"engine.quantization=int8 cannot quantize this model's {kind}")
-    for name, layer in layers.items() if device.type == "cuda" else ():
+    if device.type != "cuda":
+        return
+    for name, layer in layers.items():
         if layer.in_features % 8 or layer.out_features % 8:
             raise InputError(
                 f"engine.quantization=int8 on a GPU needs sizes in eights, unlike {name}"

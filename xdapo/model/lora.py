@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from xdapo.config import LoRA
 from xdapo.config.messages import unknown
@@ -14,15 +15,17 @@ from xdapo.errors import InputError
 from xdapo.model.backbone import inner_linear_layers
 from xdapo.model.routing import expert_blocks
 
-ADAPTER = "default"  # peft's name for a model's only one
+ADAPTER = "default"  # peft's name for a model's only adapter
 
 
 def require_peft(user: str) -> None:
+    """Raises an `InputError` if peft is missing. `user` names what needs it."""
     if not find_spec("peft"):
         raise InputError(f'{user} needs peft, which is not installed: pip install "xdapo[lora]"')
 
 
-def target_layers(model: Any, config: LoRA) -> dict[str, nn.Linear]:
+def target_layers(model: PreTrainedModel, config: LoRA) -> dict[str, nn.Linear]:
+    """Returns the linear layers that get an adapter, by name. An unknown target is refused."""
     layers = inner_linear_layers(model)
     if expert_blocks(model):  # peft would take these names for the fused experts' as well
         layers = {name: layer for name, layer in layers.items() if ".mlp." not in name}
@@ -36,8 +39,11 @@ def target_layers(model: Any, config: LoRA) -> dict[str, nn.Linear]:
     return {name: layer for name, layer in layers.items() if name.rpartition(".")[2] in wanted}
 
 
-def add_adapters(model: Any, config: LoRA, seed: int) -> None:
-    """Freezes all else. Adapters are fp32, and seeded, since a replay starts from them."""
+def add_adapters(model: PreTrainedModel, config: LoRA, seed: int) -> None:
+    """Adds fp32 adapters in place, and freezes all other weights.
+
+    They are seeded, since a resume may replay steps that started from them.
+    """
     import peft
 
     names = list(target_layers(model, config))
@@ -53,13 +59,17 @@ def add_adapters(model: Any, config: LoRA, seed: int) -> None:
     model.eval()
 
 
-def adapted_layers(model: Any) -> dict[str, Any]:
+def adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
+    """Returns peft's layers that hold an adapter, by name."""
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
 @contextmanager
-def without_adapters(model: Any) -> Iterator[None]:
-    """By their scale: peft's own switch changes `requires_grad`, which FSDP must not see."""
+def without_adapters(model: PreTrainedModel) -> Iterator[None]:
+    """Runs the base model for a while, by scaling the adapters to zero.
+
+    peft's own switch changes `requires_grad`, which FSDP must not see.
+    """
     layers = adapted_layers(model).values()
     for layer in layers:
         layer.set_scale(ADAPTER, 0)
@@ -70,7 +80,8 @@ def without_adapters(model: Any) -> Iterator[None]:
             layer.set_scale(ADAPTER, 1)
 
 
-def with_adapter_merged(model: Any, folder: str) -> Any:
+def with_adapter_merged(model: PreTrainedModel, folder: str) -> PreTrainedModel:
+    """Returns the model with the adapter in `folder` merged in, and all its weights trainable."""
     import peft
 
     merged = peft.PeftModel.from_pretrained(model, folder).merge_and_unload()

@@ -1,6 +1,6 @@
-"""Decode attention over a paged KV cache, in plain torch: one query for each row.
+"""The reference implementation of decode attention over a paged KV cache: one query per row.
 
-`xdapo.kernels.cuda.paged_attention` is the faster form. Neither reads a slot of the cache outside
+`xdapo.kernels.cuda.paged_attention` is the Triton kernel. Neither reads a slot of the cache outside
 its rows' lengths, so the rest may hold anything, NaN included.
 """
 
@@ -22,7 +22,7 @@ _CUDA_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Bucket(NamedTuple):
-    """Rows of similar lengths, which are padded to the longest of them."""
+    """Holds rows of similar lengths, which are padded to the longest of them."""
 
     rows: Tensor
     slots: Tensor  # [rows * longest]
@@ -46,12 +46,12 @@ class BlockTable:
     def buckets(self, window: int | None, dtype: torch.dtype) -> list[_Bucket]:
         """Returns the rows, grouped by how many tokens they see. It waits for the device once."""
         if (window, dtype) not in self._buckets:
-            seen = self.lengths.clamp(1, window).cpu().numpy()
-            order = np.argsort(-seen, kind="stable")
+            visible = self.lengths.clamp(1, window).cpu().numpy()
+            order = np.argsort(-visible, kind="stable")
             buckets = []
             while len(order):
-                longest = int(seen[order[0]])
-                similar = int(np.count_nonzero(seen[order] * _BUCKET_SPREAD >= longest))
+                longest = int(visible[order[0]])
+                similar = int(np.count_nonzero(visible[order] * _BUCKET_SPREAD >= longest))
                 count = min(similar, max(_BUCKET_TOKENS // longest, 1))
                 rows = torch.as_tensor(order[:count], device=self.pages.device)
                 buckets.append(self._bucket(rows, longest, dtype))
@@ -68,6 +68,8 @@ class BlockTable:
 
 
 class DecodeAttention(Protocol):
+    """Computes one layer's attention in a decoding step, where each row has one new token."""
+
     def __call__(
         self,
         query: Tensor,
@@ -102,39 +104,3 @@ def paged_attention(
 
 def _gather(cache: Tensor, slots: Tensor, rows: int) -> Tensor:
     return cache.flatten(0, 1).index_select(0, slots).unflatten(0, (rows, -1)).transpose(1, 2)
-
-
-def example_inputs(
-    heads: int,
-    key_heads: int,
-    head_size: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    generator: torch.Generator,
-    lengths: tuple[int, ...] = (1, 16, 17, 100, 300, 700),
-) -> tuple[Tensor, Tensor, Tensor, BlockTable, float]:
-    """Returns random arguments for a `DecodeAttention`, all but the window.
-
-    The pages are in no order, the rows share their first page, and every unused slot holds NaN.
-    """
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=generator.device).to(device, dtype)
-
-    counts = [-(-length // PAGE_SIZE) for length in lengths]
-    total = 1 + sum(counts)
-    order = 1 + torch.randperm(total - 1, generator=generator, device=generator.device)
-    pages = torch.nn.utils.rnn.pad_sequence(list(order.split(counts)), batch_first=True)
-    pages[:, 0] = order[0]
-    table = BlockTable(
-        pages.to(device, torch.int32), torch.tensor(lengths, device=device), PAGE_SIZE
-    )
-    positions = torch.arange(max(lengths), device=device).minimum(table.lengths[:, None] - 1)
-    used = table.slots(positions).unique()
-    cache = torch.full(
-        (2, total * PAGE_SIZE, key_heads, head_size), torch.nan, dtype=dtype, device=device
-    )
-    cache[:, used] = random(2, len(used), key_heads, head_size)
-    keys, values = cache.unflatten(1, (total, PAGE_SIZE))
-    # Large queries make attention sharp. An even average of many values would hide a wrong key.
-    return 3 * random(len(lengths), heads, head_size), keys, values, table, head_size**-0.5

@@ -12,7 +12,15 @@ import numpy as np
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from xdapo.config import LoRA, Model
 from xdapo.config.messages import unknown
@@ -25,15 +33,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Holds a model's config and tokenizer, and loads its weights on request."""
+
     path: str
-    config: Any
-    tokenizer: Any
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
     trust_remote_code: bool
     adapter: str | None = None  # a folder, to be merged into the weights at `path`
 
     @property
     def context(self) -> int | None:
+        """The most tokens that the model can read, if its config says so."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @property
@@ -50,17 +61,19 @@ class ModelSource:
         return "linear_attention" in (kinds or ())
 
     @cached_property
-    def _known_ids(self) -> int:
+    def _tokenizer_size(self) -> int:
         return len(self.tokenizer)
 
     def decode(self, ids: Ids | list[int]) -> str:
-        """Text for judgers and people. Ids in the padded part of the vocabulary have none."""
+        """Returns the text of these ids, less those in the padded part of the vocabulary."""
         tokens = np.asarray(ids, np.int64)
-        known = tokens[tokens < self._known_ids].tolist()
+        known = tokens[tokens < self._tokenizer_size].tolist()
         return str(self.tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
-    def load_weights(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
-        """In `dtype`, whatever the checkpoint holds, and with dropout off."""
+    def load_weights(
+        self, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> PreTrainedModel:
+        """Returns the model in `dtype`, whatever the checkpoint holds, and with dropout off."""
         try:
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.path,
@@ -70,29 +83,34 @@ class ModelSource:
                 output_loading_info=True,
             )
         except Exception as error:
-            raise _unreadable("weights", self.path, error) from None
+            raise _load_error("weights", self.path, error) from None
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{self.path} lacks {len(missing)} weights, such as {missing[0]}")
         if self.adapter:
             try:
                 model = with_adapter_merged(model, self.adapter)
             except Exception as error:
-                raise _unreadable("adapter", self.adapter, error) from None
+                raise _load_error("adapter", self.adapter, error) from None
         return model.to(device).eval()
 
     def to_train(
         self, device: torch.device, dtype: torch.dtype, lora: LoRA | None, seed: int
-    ) -> Any:
-        """What will be trained is fp32. On the meta device nothing is read."""
-        stored = dtype if lora else torch.float32
-        is_meta = device.type == "meta"
-        model = self.skeleton(stored) if is_meta else self.load_weights(device, stored)
+    ) -> PreTrainedModel:
+        """Returns the model for a trainer, with adapters if `lora` is given.
+
+        Trainable weights are fp32, and frozen ones `dtype`. On the meta device no weight is read.
+        """
+        base_dtype = dtype if lora else torch.float32
+        if device.type == "meta":
+            model = self.skeleton(base_dtype)
+        else:
+            model = self.load_weights(device, base_dtype)
         if lora:
             add_adapters(model, lora, seed)
         return model
 
-    def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
-        """The model on the meta device, where it takes no memory."""
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """Returns the model on the meta device, where it takes no memory."""
         try:
             with torch.device("meta"):
                 return AutoModelForCausalLM.from_config(
@@ -101,30 +119,39 @@ class ModelSource:
                     trust_remote_code=self.trust_remote_code,
                 ).eval()
         except Exception as error:
-            raise _unreadable("architecture", self.path, error) from None
+            raise _load_error("architecture", self.path, error) from None
 
 
 def find_model(config: Model, needs_weights: bool = True) -> ModelSource:
+    """Reads the config and tokenizer of a model folder, an adapter folder or a hub name."""
     if config.path is None:
         raise InputError("no model: set MODEL_PATH or model.path")
     transformers.logging.disable_progress_bar()
-    (path, adapter), trust = _base_and_adapter(config.path, needs_weights), config.trust_remote_code
+    path, adapter = _base_and_adapter(config.path, needs_weights)
+    trust = config.trust_remote_code
     try:
-        stored = AutoConfig.from_pretrained(path, trust_remote_code=trust)
-        if changes := _merge_overrides(stored, config.config_overrides):
-            stored = AutoConfig.from_pretrained(path, trust_remote_code=trust, **changes)
+        model_config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
+        if changes := _merge_overrides(model_config, config.config_overrides):
+            model_config = AutoConfig.from_pretrained(path, trust_remote_code=trust, **changes)
     except InputError:
         raise
     except Exception as error:
-        raise _unreadable("config", path, error) from None
+        raise _load_error("config", path, error) from None
     try:
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
     except Exception as error:
-        raise _unreadable("tokenizer", path, error) from None
+        raise _load_error("tokenizer", path, error) from None
     # With its files missing, a tokenizer is built empty.
     if not tokenizer.encode("1 + 1", add_special_tokens=False):
         raise InputError(f"the model at {path} has no tokenizer files")
-    return ModelSource(path, stored, tokenizer, _stop_ids(path, stored, tokenizer), trust, adapter)
+    return ModelSource(
+        path=path,
+        config=model_config,
+        tokenizer=tokenizer,
+        stop_ids=_stop_ids(path, model_config, tokenizer),
+        trust_remote_code=trust,
+        adapter=adapter,
+    )
 
 
 def download(config: Model) -> None:
@@ -134,33 +161,38 @@ def download(config: Model) -> None:
     path, _ = _base_and_adapter(config.path, needs_weights=False)
     if Path(path).is_dir():
         return
-    small = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
-    small += ["*.py"] * config.trust_remote_code
+    small_files = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
+    if config.trust_remote_code:
+        small_files.append("*.py")
     for weights in ("*.safetensors", "pytorch_model*.bin"):
         try:
             folder = snapshot_download(
-                path, allow_patterns=[*small, weights], ignore_patterns="*/*"
+                path, allow_patterns=[*small_files, weights], ignore_patterns="*/*"
             )
         except Exception as error:
-            raise _unreadable("files", path, error) from None
+            raise _load_error("files", path, error) from None
         if any(Path(folder).glob(weights)):
             log.info("downloaded %s to %s", path, folder)
             return
     raise InputError(f"the model {path} holds no weights")
 
 
-def _merge_overrides(stored: Any, overrides: dict[str, Any]) -> dict[str, Any]:
-    """A dict, such as rope_parameters, keeps the keys that its override does not name."""
+def _merge_overrides(stored: PreTrainedConfig, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config values to set. A dict keeps the keys that its override does not name."""
     merged = {}
     for name, value in overrides.items():
         if not hasattr(stored, name):
             raise InputError(f"model.config_overrides: {unknown('key', name, stored.to_dict())}")
-        own = getattr(stored, name)
-        merged[name] = own | value if isinstance(own, dict) and isinstance(value, dict) else value
+        current = getattr(stored, name)
+        if isinstance(current, dict) and isinstance(value, dict):
+            merged[name] = current | value
+        else:
+            merged[name] = value
     return merged
 
 
 def _base_and_adapter(path: str, needs_weights: bool) -> tuple[str, str | None]:
+    """Returns the base model's path or hub name, and the adapter's folder if `path` is one."""
     folder = Path(path).expanduser()
     if not (settings := folder / "adapter_config.json").is_file():
         return _locate(path, needs_weights), None
@@ -173,6 +205,7 @@ def _base_and_adapter(path: str, needs_weights: bool) -> tuple[str, str | None]:
 
 
 def _locate(path: str, needs_weights: bool) -> str:
+    """Returns a checked model folder, or `path` as it is if it may be a name on the hub."""
     folder = Path(path).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
@@ -189,21 +222,23 @@ def _locate(path: str, needs_weights: bool) -> str:
     return path  # a name on the hub
 
 
-def _unreadable(part: str, path: str, error: Exception) -> InputError:
+def _load_error(part: str, path: str, error: Exception) -> InputError:
     where = "" if Path(path).is_dir() else " (no such folder, so taken as a hub name)"
     cause = str(error).strip().split("\n")[0]
     return InputError(f"cannot load the {part} of the model {path}{where}: {cause}")
 
 
-def _stop_ids(path: str, config: Any, tokenizer: Any) -> frozenset[int]:
-    """Every id that the model calls an end. Nothing else of generation_config.json is used."""
+def _stop_ids(
+    path: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> frozenset[int]:
+    """Returns every end-of-sequence id. Nothing else of generation_config.json is used."""
     holders = [tokenizer, config.get_text_config()]
     try:
         holders.append(GenerationConfig.from_pretrained(path))
     except OSError:
         log.debug("%s has no generation_config.json", path)
     except ValueError as error:
-        raise _unreadable("generation_config.json", path, error) from None
+        raise _load_error("generation_config.json", path, error) from None
     ids: set[int] = set()
     for holder in holders:
         if (value := getattr(holder, "eos_token_id", None)) is not None:

@@ -3,28 +3,36 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-_LAYER = re.compile(r".*?\.\d+\.|.*")
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_LAYER = re.compile(r".*?\.\d+\.|.*")  # a name up to its layer's index, or all of it
 
 
-def named_weights(model: Any) -> dict[str, Tensor]:
-    """Parameters, tied ones once, and the buffers that are saved, such as a router's bias.
+def named_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the parameters, tied ones once, and the saved buffers, such as a router's bias.
 
     They are named as in a model without adapters, which are left out.
     """
     saved = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
-    own = {n.replace(".base_layer.", "."): p for n, p in model.named_parameters()}
-    return {name: weight for name, weight in own.items() if ".lora_" not in name} | buffers
+    parameters = {
+        name.replace(".base_layer.", "."): weight for name, weight in model.named_parameters()
+    }
+    return {name: weight for name, weight in parameters.items() if ".lora_" not in name} | buffers
 
 
 def as_in_checkpoint(
-    model: Any, weights: Iterable[tuple[str, Tensor]]
+    model: "PreTrainedModel", weights: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Transformers renames and fuses some on loading. This undoes that, a layer at a time."""
+    """Yields the weights with the names and shapes that they have on disk.
+
+    Transformers renames and fuses some on loading. This undoes that, a layer at a time.
+    """
     for _, layer in groupby(weights, key=lambda item: _LAYER.findall(item[0])[0]):
         yield from revert_weight_conversion(model, dict(layer)).items()

@@ -25,7 +25,7 @@ from xdapo.types import Finish, Rollout
 from xdapo.utils.threads import WorkThread
 
 
-def make_batcher(model, max_requests=64):
+def make_scheduler(model, max_requests=64):
     return Batcher(
         choose_decoder(model, c.Embedded(max_requests=max_requests), 128), TOKENIZER.decode
     )
@@ -34,7 +34,7 @@ def make_batcher(model, max_requests=64):
 @asynccontextmanager
 async def serving(model, stall_s=60):
     thread = WorkThread("test")
-    engine = ServingEngine(make_batcher(model, max_requests=4), thread, stall_s)
+    engine = ServingEngine(make_scheduler(model, max_requests=4), thread, stall_s)
     yield engine
     await engine.close()
     thread.close()
@@ -54,7 +54,7 @@ def test_logprobs_are_transformers_own(name):
 def test_a_window_in_the_config_counts_only_if_the_model_attends_by_it(name):
     model = make_model(name, sliding_window=11)  # longer than the probe; only Gemma has one
     pristine = copy.deepcopy(model)
-    jobs = run(make_batcher(model), mixed_requests(), every=3)
+    jobs = run(make_scheduler(model), mixed_requests(), every=3)
     assert np.abs(gaps(pristine, jobs)).max() < 2e-4
 
 
@@ -85,14 +85,14 @@ def test_a_model_that_returns_no_cache_is_refused():
 def test_greedy_decoding_is_that_of_generate():
     model = make_model("qwen2")
     expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False)
-    [job] = run(make_batcher(model), [request(temperature=0.0, stop_ids=frozenset({EOS}))])
+    [job] = run(make_scheduler(model), [request(temperature=0.0, stop_ids=frozenset({EOS}))])
     assert job.ids == expected[0, len(PROMPT) :].tolist()
 
 
 def test_batching_does_not_change_what_is_sampled():
     model = make_model()
     outputs = [
-        [job.ids for job in run(make_batcher(model, size), mixed_requests(), every)]
+        [job.ids for job in run(make_scheduler(model, size), mixed_requests(), every)]
         for size, every in ((64, 0), (1, 0), (3, 0), (6, 2))
     ]
     assert all(output == outputs[0] for output in outputs)
@@ -101,7 +101,7 @@ def test_batching_does_not_change_what_is_sampled():
 
 def test_a_groups_prompt_is_prefilled_once_and_finished_rows_leave_at_once():
     model, passes = make_model(), []
-    batcher = make_batcher(model, max_requests=5)
+    scheduler = make_scheduler(model, max_requests=5)
     model.get_input_embeddings().register_forward_hook(lambda _, x, __: passes.append(x[0].numel()))
     prompts = [list(range(1, 21)), list(range(31, 61))]
     requests = [
@@ -111,7 +111,7 @@ def test_a_groups_prompt_is_prefilled_once_and_finished_rows_leave_at_once():
         for group, prompt in enumerate(prompts)
         for sibling in range(4)
     ]
-    run(batcher, requests)
+    run(scheduler, requests)
     assert passes == [20, 4, 3, 2, 1, 30, 4, 3, 2, 1]
 
 
@@ -119,7 +119,7 @@ def test_a_groups_prompt_is_prefilled_once_and_finished_rows_leave_at_once():
 def test_logprobs_are_taken_before_any_cut(cut):
     model = make_model()
     pristine = copy.deepcopy(model)
-    jobs = run(make_batcher(model), [request(seed=seed, **cut) for seed in range(4)])
+    jobs = run(make_scheduler(model), [request(seed=seed, **cut) for seed in range(4)])
     assert np.abs(gaps(pristine, jobs)).max() < 1e-4
 
 
@@ -150,12 +150,12 @@ def test_a_token_beside_an_overwhelming_stop_token_has_its_true_logprob(temperat
 
 
 def test_any_stop_id_ends_a_response_and_is_part_of_it_even_at_the_limit():
-    batcher = make_batcher(make_model())
-    [free] = run(batcher, [request(max_tokens=8)])
+    scheduler = make_scheduler(make_model())
+    [free] = run(scheduler, [request(max_tokens=8)])
     assert (free.finish, len(set(free.ids))) == (Finish.LENGTH, 8)
     for place in (2, 7):
         [job] = run(
-            batcher, [request(max_tokens=8, stop_ids=frozenset({free.ids[7], free.ids[place]}))]
+            scheduler, [request(max_tokens=8, stop_ids=frozenset({free.ids[7], free.ids[place]}))]
         )
         assert (job.finish, job.ids) == (Finish.STOP, free.ids[: place + 1])
         assert len(job.logprobs) == place + 1
@@ -164,21 +164,21 @@ def test_any_stop_id_ends_a_response_and_is_part_of_it_even_at_the_limit():
 def test_min_tokens_holds_the_stop_back():
     stops = frozenset(range(0, VOCABULARY - 3))
     requests = [request(seed=seed, stop_ids=stops, min_tokens=4) for seed in range(8)]
-    jobs = run(make_batcher(make_model()), requests)
+    jobs = run(make_scheduler(make_model()), requests)
     assert min(len(job.ids) for job in jobs) == 5
 
 
 @pytest.mark.parametrize("resumed", [0, 5])
 def test_a_stop_string_is_found_across_tokens_and_across_an_interruption(resumed):
     model = make_model()
-    [free] = run(make_batcher(model), [request()])
+    [free] = run(make_scheduler(model), [request()])
 
     def decode(tokens):
         return "".join(chr(0x100 + token) for token in tokens)
 
-    batcher = Batcher(choose_decoder(model, c.Embedded(), 32), decode)
+    scheduler = Batcher(choose_decoder(model, c.Embedded(), 32), decode)
     stops = ("never", decode(free.ids[3:6]))
-    [job] = run(batcher, [request(response=free.ids[:resumed], stop_strings=stops)])
+    [job] = run(scheduler, [request(response=free.ids[:resumed], stop_strings=stops)])
     assert (job.finish, job.ids) == (Finish.STOP, free.ids[resumed:6])
 
 
@@ -247,7 +247,7 @@ async def test_after_a_load_nothing_of_the_old_weights_is_used():
 def test_a_rollout_resumes_from_its_own_ids_whatever_text_they_make(response):
     model = make_model()
     pristine = copy.deepcopy(model)
-    jobs = run(make_batcher(model), [request(response=response)])
+    jobs = run(make_scheduler(model), [request(response=response)])
     assert np.abs(gaps(pristine, jobs)).max() < 1e-4
 
 
@@ -285,9 +285,9 @@ def test_a_cache_that_cannot_hold_one_request_is_an_error():
 def test_long_resumed_siblings_are_prefilled_in_passes_of_bounded_size(monkeypatch):
     monkeypatch.setattr(decoders, "_PREFILL_TOKENS", 50)
     model, passes = make_model(), []
-    pristine, batcher = copy.deepcopy(model), make_batcher(model)
+    pristine, scheduler = copy.deepcopy(model), make_scheduler(model)
     model.get_input_embeddings().register_forward_hook(lambda _, x, __: passes.append(x[0].numel()))
-    jobs = run(batcher, [request(response=[n] * 20, max_tokens=22) for n in range(10, 16)])
+    jobs = run(scheduler, [request(response=[n] * 20, max_tokens=22) for n in range(10, 16)])
     assert passes == [44, 44, 44, 6]
     assert np.abs(gaps(pristine, jobs)).max() < 1e-4
 
@@ -296,19 +296,19 @@ def test_long_resumed_siblings_are_prefilled_in_passes_of_bounded_size(monkeypat
 def test_graphed_steps_of_rounded_sizes_give_the_models_logprobs(name, monkeypatch):
     """A CPU has no graphs, so there a replay is the captured call again, on its own tensors."""
     monkeypatch.setattr(graphs, "capture", lambda call, _: call)
-    batcher = make_batcher(make_model(name), max_requests=11)
-    batcher._decoder.uses_graphs = True
-    jobs = run(batcher, mixed_requests(), every=2)
+    scheduler = make_scheduler(make_model(name), max_requests=11)
+    scheduler._decoder.uses_graphs = True
+    jobs = run(scheduler, mixed_requests(), every=2)
     assert np.abs(gaps(make_model(name), jobs)).max() < 1e-3
-    assert not batcher._decoder._graphs.has_failed
-    assert {6, 11} < set(batcher._decoder._graphs._replays) <= {1, 2, 3, 4, 6, 8, 11}
+    assert not scheduler._decoder._graphs.has_failed
+    assert {6, 11} < set(scheduler._decoder._graphs._replays) <= {1, 2, 3, 4, 6, 8, 11}
 
 
 def test_a_graph_with_a_wrong_result_is_given_up_for_good(monkeypatch, caplog):
     monkeypatch.setattr(graphs, "capture", lambda call, _: lambda: call() + 1)
-    batcher = make_batcher(make_model())
-    batcher._decoder.uses_graphs = True
+    scheduler = make_scheduler(make_model())
+    scheduler._decoder.uses_graphs = True
     for _ in range(2):
-        assert np.abs(gaps(make_model(), run(batcher, mixed_requests()))).max() < 1e-4
-        batcher.clear()
+        assert np.abs(gaps(make_model(), run(scheduler, mixed_requests()))).max() < 1e-4
+        scheduler.clear()
     assert caplog.text.count("without CUDA graphs") == 1

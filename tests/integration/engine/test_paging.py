@@ -29,7 +29,7 @@ PAGE = 4
 
 @pytest.fixture
 def paged(monkeypatch):
-    """Makes a batcher on a device that has memory for so many pages, which start as NaN."""
+    """Makes a scheduler on a device that has memory for so many pages, which start as NaN."""
 
     def make(model, pages, max_length=40, **options):
         layers, key = model.config.num_hidden_layers, math.prod(key_shape(model.config))
@@ -49,11 +49,11 @@ def long_requests():
     ]
 
 
-def steps(batcher, jobs):
+def steps(scheduler, jobs):
     """Yields after each step, with the jobs that the engine held in it."""
     arrivals = jobs
     while held := [job for job in jobs if not job.finish]:
-        batcher.step(arrivals)
+        scheduler.step(arrivals)
         arrivals = []
         yield held
 
@@ -102,19 +102,19 @@ def test_pages_are_shared_only_after_the_same_beginning():
 @pytest.mark.parametrize("resumed", [0, 1])
 def test_siblings_hold_their_prompts_full_pages_once(paged, resumed, monkeypatch):
     monkeypatch.setattr(decoders, "_PREFILL_TOKENS", 30)  # resumed, each has a pass of its own
-    batcher = paged(make_model(), 100)
+    scheduler = paged(make_model(), 100)
     requests = [request(range(1, 23), [n] * resumed, seed=n, temperature=9.0) for n in range(6)]
     jobs = [Job(item) for item in requests]
-    batcher.step(jobs)
-    batcher.step([])
-    assert batcher._decoder.cache.table.free == 100 - 22 // PAGE - 6
+    scheduler.step(jobs)
+    scheduler.step([])
+    assert scheduler._decoder.cache.table.free == 100 - 22 // PAGE - 6
     assert np.abs(gaps(make_model(), jobs)).max() < 1e-4
 
 
 def test_a_long_limit_does_not_keep_short_responses_waiting(paged):
-    batcher = paged(make_model(), 100, max_length=400)  # room for one row of the longest length
+    scheduler = paged(make_model(), 100, max_length=400)  # room for one row of the longest length
     jobs = [Job(request(seed=n, group=n // 4, max_tokens=396)) for n in range(32)]
-    batcher.step(jobs)
+    scheduler.step(jobs)
     assert all(job.ids for job in jobs)
 
 
@@ -188,11 +188,11 @@ def test_the_meter_counts_a_preempted_job_as_waiting_and_its_return_as_a_prefill
 
 def test_the_spare_rows_of_a_graph_write_to_no_rows_page(paged, monkeypatch):
     monkeypatch.setattr(graphs, "capture", lambda call, _: call)
-    batcher = paged(make_model(), 30)
-    batcher._decoder.uses_graphs = True
-    assert np.abs(gaps(make_model(), run(batcher, long_requests()))).max() < 2e-4
-    assert batcher._decoder.cache.tensor[:, :, NULL_PAGE, 0].isfinite().all()
-    assert not batcher._decoder._graphs.has_failed
+    scheduler = paged(make_model(), 30)
+    scheduler._decoder.uses_graphs = True
+    assert np.abs(gaps(make_model(), run(scheduler, long_requests()))).max() < 2e-4
+    assert scheduler._decoder.cache.tensor[:, :, NULL_PAGE, 0].isfinite().all()
+    assert not scheduler._decoder._graphs.has_failed
 
 
 def test_the_given_attention_and_layers_are_used_and_the_layers_made_again_after_a_release():
@@ -208,11 +208,11 @@ def test_the_given_attention_and_layers_are_used_and_the_layers_made_again_after
 
     norm = model.model.norm.forward
     decoder = BatchedDecoder(model, 4, 16, 1.0, attend=attend, forwards=forwards)
-    batcher = Batcher(decoder, TOKENIZER.decode)
+    scheduler = Batcher(decoder, TOKENIZER.decode)
     for _ in range(2):
         calls.clear()
-        run(batcher, [request(max_tokens=2)])
-        batcher.clear()
+        run(scheduler, [request(max_tokens=2)])
+        scheduler.clear()
         assert calls == ["made", "norm", "attend", "attend", "norm"]
 
 
@@ -224,11 +224,11 @@ def test_the_engine_has_the_models_logprobs_through_the_kernel(paged, name, monk
     if model.device.type == "cpu":
         monkeypatch.setattr(graphs, "capture", lambda call, _: call)
         monkeypatch.setattr(kernel, "_MAX_SPLITS", 2)  # the interpreter is slow over empty ones
-    batcher = paged(model, 12, attend=kernel.paged_attention)
-    batcher._decoder.uses_graphs = True
+    scheduler = paged(model, 12, attend=kernel.paged_attention)
+    scheduler._decoder.uses_graphs = True
     options = {"max_tokens": 9, "temperature": 2.0}
-    jobs = run(batcher, [request(range(1, 6), seed=n, group=n // 3, **options) for n in range(5)])
-    assert any(job.recomputed for job in jobs) and not batcher._decoder._graphs.has_failed
+    jobs = run(scheduler, [request(range(1, 6), seed=n, group=n // 3, **options) for n in range(5)])
+    assert any(job.recomputed for job in jobs) and not scheduler._decoder._graphs.has_failed
     assert np.abs(gaps(make_model(name), jobs)).max() < 2e-4
 
 
@@ -240,7 +240,7 @@ def test_on_cuda_the_kernel_turns_graphs_on_for_a_dense_model(name):
     plain = c.Model(kernels="plain")
     assert not choose_decoder(model, c.Embedded(), 64, settings=plain).uses_graphs
     decoder = choose_decoder(model, c.Embedded(), 64)
-    jobs = run(batcher := Batcher(decoder, TOKENIZER.decode), long_requests(), every=3)
-    batcher.clear()
+    jobs = run(scheduler := Batcher(decoder, TOKENIZER.decode), long_requests(), every=3)
+    scheduler.clear()
     assert decoder.uses_graphs == (name != "glm4_moe")
     assert np.abs(gaps(pristine, jobs)).mean() < 0.1

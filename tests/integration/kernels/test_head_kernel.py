@@ -16,11 +16,11 @@ def head():
     return head
 
 
-def inputs(tokens, words, scale=1.0):
+def inputs(tokens, vocabulary, scale=1.0):
     torch.manual_seed(tokens)
-    leaves = torch.randn(tokens, 16) * scale, torch.randn(words, 16), torch.randn(words)
-    targets = torch.randint(words, (tokens,))
-    targets[-1:] = words - 1
+    leaves = torch.randn(tokens, 16) * scale, torch.randn(vocabulary, 16), torch.randn(vocabulary)
+    targets = torch.randint(vocabulary, (tokens,))
+    targets[-1:] = vocabulary - 1
     per_token = targets, torch.rand(tokens) + 0.3
     return [x.to(DEVICE).requires_grad_() for x in leaves], [x.to(DEVICE) for x in per_token]
 
@@ -39,7 +39,7 @@ def with_gradients(logprobs, entropy, leaves):
 
 @pytest.mark.parametrize("uses_gpu_tiles", [False, True])
 @pytest.mark.parametrize(
-    ("tokens", "words", "chunk", "scale"),
+    ("tokens", "vocabulary", "chunk", "scale"),
     [
         (0, 300, 4, 1),
         (1, 7, 4, 1),
@@ -50,11 +50,11 @@ def with_gradients(logprobs, entropy, leaves):
     ],
 )
 def test_values_and_gradients_are_exact(
-    head, monkeypatch, uses_gpu_tiles, tokens, words, chunk, scale
+    head, monkeypatch, uses_gpu_tiles, tokens, vocabulary, chunk, scale
 ):
     if uses_gpu_tiles:
         monkeypatch.setattr(head, "_tile", lambda sizes, _: sizes)
-    leaves, per_token = inputs(tokens, words, scale)
+    leaves, per_token = inputs(tokens, vocabulary, scale)
     ours = with_gradients(*head.score_in_chunks(*leaves, *per_token, chunk), leaves)
     expected = with_gradients(*exact(*leaves, *per_token), leaves)
     for value, reference in zip(ours, expected, strict=True):
@@ -75,12 +75,14 @@ def test_both_kernels_compile_for_sm80_sm90_and_sm100_without_spills(head):
     per_token |= {"targets": "*i64", "d_logprobs": "*fp32", "d_entropy": "*fp32"}
     variants = []
     for dtype in ("*bf16", "*fp32"):
-        for words, size in ((151936, "i32:16"), (50257, "i32")):
-            types = per_token | {"logits": dtype, "count": "i32", "first_word": "i32:16"}
+        for vocabulary, size in ((151936, "i32:16"), (50257, "i32")):
+            types = per_token | {"logits": dtype, "count": "i32", "vocab_offset": "i32:16"}
             variants += [
-                Variant(head.score_kernel, types, head.SCORE_TILE | {"words": words}, head.WARPS),
                 Variant(
-                    head.gradient_kernel, types | {"words": size}, head.GRADIENT_TILE, head.WARPS
+                    head.score_kernel, types, head.SCORE_TILE | {"width": vocabulary}, head.WARPS
+                ),
+                Variant(
+                    head.gradient_kernel, types | {"width": size}, head.GRADIENT_TILE, head.WARPS
                 ),
             ]
     usages = compile_variants(*variants)

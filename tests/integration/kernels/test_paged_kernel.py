@@ -6,9 +6,10 @@ import pytest
 import torch
 from cubin import Variant, compile_variants
 
+from xdapo.kernels.catalog import paged_attention_inputs
 from xdapo.model import paged_attention as plain
 from xdapo.model.backbone import UnsupportedModelError
-from xdapo.model.paged_attention import PAGE_SIZE, BlockTable, example_inputs
+from xdapo.model.paged_attention import PAGE_SIZE, BlockTable
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
@@ -27,7 +28,7 @@ def attend(request):
 
 def inputs(heads=4, key_heads=2, size=16, dtype=torch.float32, **options):
     generator = torch.Generator().manual_seed(0)
-    return example_inputs(heads, key_heads, size, dtype, DEVICE, generator, **options)
+    return paged_attention_inputs(heads, key_heads, size, dtype, DEVICE, generator, **options)
 
 
 def reference(query, keys, values, table, scale, window):

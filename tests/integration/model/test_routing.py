@@ -16,7 +16,7 @@ from training import train as take_one_step
 from xdapo import config as c
 from xdapo.engine.embedded.backend import choose_decoder
 from xdapo.engine.embedded.batcher import Batcher
-from xdapo.engine.embedded.decoders import PlainDecoder
+from xdapo.engine.embedded.decoders import FallbackDecoder
 from xdapo.errors import InputError
 from xdapo.model.layout import lay_out
 from xdapo.model.routing import RouteForcer, expert_blocks
@@ -28,7 +28,7 @@ from xdapo.trainer.worker import TrainWorker
 def test_the_engine_returns_the_experts_of_every_token_that_it_read(name, plain):
     model, pristine = make_model(name), make_model(name)
     decoder = (
-        PlainDecoder(model, 9, True)
+        FallbackDecoder(model, 9, True)
         if plain
         else choose_decoder(model, c.Embedded(max_requests=9), 128, True)
     )

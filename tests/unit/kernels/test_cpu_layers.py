@@ -12,8 +12,8 @@ from xdapo.engine.embedded.decoders import BatchedDecoder
 from xdapo.engine.int8 import quantize_layers
 from xdapo.kernels import selection
 from xdapo.kernels.cpu import linear as cpu_linear
-from xdapo.kernels.cpu.generation import packed_forwards
-from xdapo.kernels.cpu.training import lean_forwards
+from xdapo.kernels.cpu.generation import cpu_generation_forwards
+from xdapo.kernels.cpu.training import cpu_training_forwards
 from xdapo.kernels.forwards import using
 from xdapo.kernels.selection import Check
 from xdapo.model.backbone import decoder_layers
@@ -51,7 +51,7 @@ def test_linear_layers_have_the_values_and_gradients_of_torchs(shape, is_frozen,
     layer, x = torch.nn.Linear(6, 5), torch.randn(*shape, 12, requires_grad=True)
     layer.weight.requires_grad_(not is_frozen)
     inputs, results = [t for t in (x, *layer.parameters()) if t.requires_grad], []
-    for forwards in (lean_forwards(layer), {}):
+    for forwards in (cpu_training_forwards(layer), {}):
         with using(forwards):
             output = layer(x[..., ::2]).mul_(3)  # as models do: a strided input, a change in place
         results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
@@ -91,26 +91,26 @@ def test_lean_layers_have_the_models_own_values_and_gradients(name, changes, fro
         weight.requires_grad_(frozen not in path)
         if weight.dim() == 1:  # biases and norms start at 0 and 1, which would hide a lost one
             weight.data.add_(0.3 * torch.randn_like(weight))
-    ours, own = (gradients_and_kept(model, f)[0] for f in (lean_forwards(model), {}))
+    ours, own = (gradients_and_kept(model, f)[0] for f in (cpu_training_forwards(model), {}))
     torch.testing.assert_close(ours, own, rtol=1e-4, atol=1e-4)
 
 
 def test_a_norm_in_bf16_rounds_as_the_models_own():
     model = make_model("llama").bfloat16()
     norm, x = model.model.norm, torch.randn(9, model.config.hidden_size).bfloat16()
-    assert torch.equal(lean_forwards(model)[norm](x), norm(x))
+    assert torch.equal(cpu_training_forwards(model)[norm](x), norm(x))
 
 
 @pytest.mark.parametrize(("name", "is_tied"), [("llama", True), ("qwen2", False)])
 def test_only_a_tied_embedding_adds_to_the_heads_gradient(name, is_tied):
     model = make_model(name)
-    assert (model.get_input_embeddings() in lean_forwards(model)) == is_tied
+    assert (model.get_input_embeddings() in cpu_training_forwards(model)) == is_tied
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral_sliding", "qwen2", "qwen3"])
 def test_lean_layers_keep_two_wide_tensors_and_two_norms_fewer_in_each_layer(name):
     model = make_model(name)
-    ours, own = (gradients_and_kept(model, f)[1] for f in (lean_forwards(model), {}))
+    ours, own = (gradients_and_kept(model, f)[1] for f in (cpu_training_forwards(model), {}))
     config = model.config
     spared = 2 * (config.intermediate_size + config.hidden_size) * config.num_hidden_layers
     assert own - ours >= 20 * spared
@@ -128,7 +128,7 @@ def test_weights_offloaded_from_a_gpu_get_no_cpu_layers(device, is_lean, monkeyp
 
 
 def fused_layers(model):
-    forwards = packed_forwards(model)
+    forwards = cpu_generation_forwards(model)
     return [layer in forwards for layer in decoder_layers(model)]
 
 
@@ -178,4 +178,4 @@ def test_a_layer_with_code_of_its_own_is_not_fused():
 
 def test_the_engine_packs_each_weight_once():
     model = make_model()
-    assert set(packed_forwards(model)) == {*decoder_layers(model), model.lm_head}
+    assert set(cpu_generation_forwards(model)) == {*decoder_layers(model), model.lm_head}

@@ -1,19 +1,22 @@
-"""Chooses how the embedded engine runs a transformers model."""
+"""The embedded engine's backend: a transformers model, its scheduler, and its weight updates.
+
+At start-up it probes the model, to choose between the batched decoder and the fallback.
+"""
 
 import logging
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from xdapo.config import Embedded, Model
 from xdapo.engine.backend import WeightSource
 from xdapo.engine.embedded.batcher import Batcher
-from xdapo.engine.embedded.decoders import BatchedDecoder, Decoder, PlainDecoder
+from xdapo.engine.embedded.decoders import BatchedDecoder, Decoder, FallbackDecoder
 from xdapo.engine.int8 import quantize_layers
 from xdapo.engine.job import Decode
-from xdapo.kernels.cpu.generation import packed_forwards
+from xdapo.kernels.cpu.generation import cpu_generation_forwards
 from xdapo.kernels.fallback import choose_path
 from xdapo.kernels.forwards import Forwards
 from xdapo.kernels.selection import Kernels, select_kernels
@@ -26,53 +29,12 @@ from xdapo.types import Ids
 log = logging.getLogger(__name__)
 
 
-def choose_decoder(
-    model: Any,
-    config: Embedded,
-    max_length: int,
-    records_routes: bool = False,
-    settings: Model | None = None,
-) -> Decoder:
-    """Returns the fastest decoder that computes this model, with the kernels that pass."""
-    settings, device = settings or Model(), model.device
-
-    def forwards(kernels: Kernels) -> Forwards:
-        if kernels.fuses or settings.kernels == "plain":
-            return kernels.forwards(model)
-        return packed_forwards(model)
-
-    def batched(kernels: Kernels, *arguments: Any) -> BatchedDecoder:
-        attend = kernels.decode_attention()
-        return BatchedDecoder(model, *arguments, attend=attend, forwards=partial(forwards, kernels))
-
-    def probe_with(kernels: Kernels) -> ProbeFailure | None:
-        @torch.inference_mode()  # as the engine runs, or the compiler would start over there
-        def last_logits(sequences: list[Ids]) -> Tensor:
-            decoder = batched(kernels, len(sequences), max(map(len, sequences)), 1.0)
-            decoder.add([sequence[:-1] for sequence in sequences])
-            return decoder.advance(list(range(len(sequences))), [int(s[-1]) for s in sequences])
-
-        return probe(model, last_logits)
-
-    kernels = select_kernels(model, settings.kernels, device, model.dtype, ["paged_attention"])
-    batches, kernels = choose_path("engine", probe_with, kernels, device, settings.allow_fallback)
-    if not batches:
-        return PlainDecoder(model, config.max_requests, records_routes)
-    fraction = config.resolved_memory_fraction
-    decoder = batched(kernels, config.max_requests, max_length, fraction, records_routes)
-    # A graph cannot follow what the data decide: which experts run, or plain attention's buckets.
-    is_static = "paged_attention" in kernels.names and not expert_blocks(model)
-    wants_graphs = config.cuda_graphs and device.type == "cuda"
-    decoder.uses_graphs = wants_graphs and is_static
-    if wants_graphs and not is_static:
-        log.info("no CUDA graphs: they need a dense model and the paged attention kernel")
-    return decoder
-
-
 class EmbeddedBackend:
+    """Implements `EngineBackend` for a model in this process, which it quantizes if asked to."""
+
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         config: Embedded,
         max_length: int,
         decode: Decode,
@@ -91,14 +53,70 @@ class EmbeddedBackend:
     @torch.no_grad()
     def load(self, source: WeightSource) -> list[Checksums]:
         self.batcher.clear()
-        weights, sums = named_weights(self._model), {}
+        weights = named_weights(self._model)
+        checksums: Checksums = {}
         for name, tensor in source(0, self._model.device):
             if name in self._quantized:
-                self._quantized[name].load(tensor)
-                sums[name] = checksum(tensor)
+                self._quantized[name].set_weight(tensor)
+                checksums[name] = checksum(tensor)
             elif weights[name].dtype == tensor.dtype:
                 weights[name].copy_(tensor)
-            else:  # loading in bf16 rounds what the trainer does not, and the reverse
+            else:  # take the trainer's dtype, so that both round the same weights
                 weights[name].data = tensor
         # Read back from the model: a head that should be tied, and is not, shows as one too many.
-        return [sums | {name: checksum(own) for name, own in named_weights(self._model).items()}]
+        for name, weight in named_weights(self._model).items():
+            checksums[name] = checksum(weight)
+        return [checksums]
+
+
+def choose_decoder(
+    model: PreTrainedModel,
+    config: Embedded,
+    max_length: int,
+    records_routes: bool = False,
+    settings: Model | None = None,
+) -> Decoder:
+    """Returns the fastest decoder that is right for this model, with the kernels that pass."""
+    settings, device = settings or Model(), model.device
+
+    def forwards(kernels: Kernels) -> Forwards:
+        if kernels.fuses or settings.kernels == "plain":
+            return kernels.forwards(model)
+        return cpu_generation_forwards(model)
+
+    def probe_with(kernels: Kernels) -> ProbeFailure | None:
+        @torch.inference_mode()  # as the engine runs, or the compiler would start over there
+        def last_logits(sequences: list[Ids]) -> Tensor:
+            decoder = BatchedDecoder(
+                model,
+                max_rows=len(sequences),
+                max_length=max(map(len, sequences)),
+                memory_fraction=1.0,
+                attend=kernels.decode_attention(),
+                forwards=partial(forwards, kernels),
+            )
+            decoder.add([sequence[:-1] for sequence in sequences])
+            return decoder.advance(list(range(len(sequences))), [int(s[-1]) for s in sequences])
+
+        return probe(model, last_logits)
+
+    kernels = select_kernels(model, settings.kernels, device, model.dtype, ["paged_attention"])
+    can_batch, kernels = choose_path("engine", probe_with, kernels, device, settings.allow_fallback)
+    if not can_batch:
+        return FallbackDecoder(model, config.max_requests, records_routes)
+    decoder = BatchedDecoder(
+        model,
+        max_rows=config.max_requests,
+        max_length=max_length,
+        memory_fraction=config.resolved_memory_fraction,
+        records_routes=records_routes,
+        attend=kernels.decode_attention(),
+        forwards=partial(forwards, kernels),
+    )
+    # A graph cannot branch on data: on which experts run, or on the reference attention's buckets.
+    is_static = "paged_attention" in kernels.names and not expert_blocks(model)
+    wants_graphs = config.cuda_graphs and device.type == "cuda"
+    decoder.uses_graphs = wants_graphs and is_static
+    if wants_graphs and not is_static:
+        log.info("no CUDA graphs: they need a dense model and the paged attention kernel")
+    return decoder

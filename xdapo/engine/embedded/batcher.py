@@ -19,6 +19,8 @@ _SAMPLE_ROWS = 256  # bounds the [rows, vocabulary] tensors that sampling makes
 
 
 class Batcher:
+    """The embedded engine's `Scheduler`. It maps jobs to a decoder's rows, and samples for them."""
+
     def __init__(self, decoder: Decoder, decode: Decode) -> None:
         self._decoder = decoder
         self._decode = decode
@@ -27,7 +29,7 @@ class Batcher:
 
     @torch.inference_mode()
     def step(self, arrivals: list[Job]) -> list[Job]:
-        """Returns the jobs that it finished."""
+        """Decodes for the running jobs, prefills those that fit, and returns the finished ones."""
         for job in arrivals:
             self._waiting[job.request.group].append(job)
         logits = []
@@ -35,9 +37,10 @@ class Batcher:
             logits.append(self._advance())
         else:
             self._decoder.drop_rows()
-        if admitted := self._admit():
+        admitted = self._admit()
+        if admitted:
             logits.append(self._prefill(admitted, first_row=sum(map(len, logits))))
-        self._hand_out_routes(admitted)
+        self._record_routes(admitted)
         self._sample(torch.cat(logits) if len(logits) > 1 else logits[0])
         finished = [job for job in self._running if job.finish]
         self._running = [job for job in self._running if not job.finish]
@@ -49,15 +52,17 @@ class Batcher:
         self._decoder.release()
 
     def _advance(self) -> Tensor:
+        """Feeds each running job its last token. Returns the next logits, [rows, vocabulary]."""
         while True:
+            # Jobs that shared a row and drew the same token go on sharing one.
             rows = dict.fromkeys((job.row, job.ids[-1]) for job in self._running)
             parents = [parent for parent, _ in rows]
             if self._decoder.can_advance(parents):
                 break
             self._preempt()
-        numbers = {row: number for number, row in enumerate(rows)}
+        new_rows = {row: index for index, row in enumerate(rows)}
         for job in self._running:
-            job.row = numbers[job.row, job.ids[-1]]
+            job.row = new_rows[job.row, job.ids[-1]]
         return self._decoder.advance(parents, [token for _, token in rows])
 
     def _preempt(self) -> None:
@@ -73,7 +78,11 @@ class Batcher:
         self._waiting[group][:0] = jobs
 
     def _admit(self) -> list[Job]:
-        """Whole groups, so that each prompt is prefilled once; in parts only if one never fits."""
+        """Takes the waiting jobs that fit, lowest group first.
+
+        Groups go whole, so that each prompt is prefilled once. One is split only if it does not fit
+        even with nothing else running.
+        """
         admitted: list[Job] = []
         pages = 0
         for group in sorted(self._waiting):
@@ -102,6 +111,7 @@ class Batcher:
         return self._decoder.pages_needed(prompts, [job.length for job in jobs])
 
     def _prefill(self, jobs: list[Job], first_row: int) -> Tensor:
+        """Adds a row for each distinct sequence of these jobs, and returns the rows' logits."""
         rows: dict[bytes, int] = {}
         for job in jobs:
             job.row = first_row + rows.setdefault(job.sequence().tobytes(), len(rows))
@@ -109,9 +119,12 @@ class Batcher:
         self._running += jobs
         return self._decoder.add([np.frombuffer(sequence, np.int32) for sequence in rows])
 
-    def _hand_out_routes(self, admitted: list[Job]) -> None:
+    def _record_routes(self, admitted: list[Job]) -> None:
+        """Gives each job that asked for them the experts of the tokens read in this step."""
         by_row, prefilled = self._decoder.take_routes(), set(admitted)
-        for job in self._running if by_row else ():
+        if not by_row:
+            return
+        for job in self._running:
             if job.request.routed is None:
                 continue
             routes = by_row[job.row]
@@ -121,23 +134,24 @@ class Batcher:
             job.routes.append(routes)
 
     def _sample(self, logits: Tensor) -> None:
-        alike: defaultdict[tuple[Sampling, bool], list[Job]] = defaultdict(list)
+        """Appends a token to each running job. Jobs with the same settings are sampled together."""
+        by_settings: defaultdict[tuple[Sampling, bool], list[Job]] = defaultdict(list)
         for job in self._running:
             sampling = job.request.sampling
-            alike[sampling, job.position >= sampling.min_tokens].append(job)
-        for (sampling, may_stop), all_jobs in alike.items():
+            by_settings[sampling, job.position >= sampling.min_tokens].append(job)
+        for (sampling, may_stop), all_jobs in by_settings.items():
             for start in range(0, len(all_jobs), _SAMPLE_ROWS):
                 jobs = all_jobs[start : start + _SAMPLE_ROWS]
                 draws = [uniform(job.request.seed, job.position) for job in jobs]
-                own = _take(logits, [job.row for job in jobs])
-                tokens, logprobs = sample(own, draws, sampling, may_stop)
+                job_logits = _select_rows(logits, [job.row for job in jobs])
+                tokens, logprobs = sample(job_logits, draws, sampling, may_stop)
                 for job, token, logprob in zip(
                     jobs, tokens.tolist(), logprobs.tolist(), strict=True
                 ):
                     job.append(token, logprob, self._decode)
 
 
-def _take(logits: Tensor, rows: list[int]) -> Tensor:
-    """Without a copy once every job has a row of its own."""
+def _select_rows(logits: Tensor, rows: list[int]) -> Tensor:
+    """Returns these rows of the logits, with no copy if they are consecutive."""
     first, end = rows[0], rows[0] + len(rows)
     return logits[first:end] if rows == list(range(first, end)) else logits[rows]

@@ -15,13 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.utils import ModelOutput
 
 from xdapo.engine.embedded.graphs import GraphedSteps
 from xdapo.engine.embedded.kv_cache import KVCache
 from xdapo.engine.embedded.pages import Indices
 from xdapo.errors import RunError
-from xdapo.kernels.cpu.generation import packed_forwards
+from xdapo.kernels.cpu.generation import cpu_generation_forwards
 from xdapo.kernels.forwards import Forwards, using
 from xdapo.model.attention import PackedAttention, run_packed
 from xdapo.model.backbone import run_backbone, run_plain
@@ -37,14 +39,19 @@ _HEADROOM = 1 / 8
 
 
 class Decoder(ABC):
-    def __init__(self, model: Any, max_rows: int, records_routes: bool = False) -> None:
+    """Runs the model's forward passes for a scheduler, and keeps the rows' KV cache.
+
+    The methods about pages default to no limit, for a decoder whose cache is not paged.
+    """
+
+    def __init__(self, model: PreTrainedModel, max_rows: int, records_routes: bool = False) -> None:
         self._model = model
         self._max_rows = max_rows
         self._recorder = RouteRecorder(model) if records_routes else None
         self._routes: list[Routes] = []
 
     def capacity(self) -> int:
-        """The most rows that it can hold."""
+        """Returns the most rows that it can hold."""
         return self._max_rows
 
     def pages_needed(self, prompts: list[Ids], lengths: list[int]) -> int:
@@ -61,14 +68,19 @@ class Decoder(ABC):
 
     @abstractmethod
     def add(self, sequences: list[Ids]) -> Tensor:
-        """Appends a row for each sequence, and returns their next logits."""
+        """Prefills a new row for each sequence. Returns their next logits, [rows, vocabulary]."""
 
     @abstractmethod
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
-        """Replaces the rows: row i is the old row parents[i] and tokens[i]. Returns next logits."""
+        """Decodes one token, and returns the next logits, [rows, vocabulary].
+
+        The new row i is the old row `parents[i]` followed by `tokens[i]`. An old row that is named
+        twice forks, and one that is not named is dropped.
+        """
 
     @abstractmethod
-    def drop_rows(self) -> None: ...
+    def drop_rows(self) -> None:
+        """Forgets all rows, but may keep their memory for the next ones."""
 
     def release(self) -> None:
         """Drops the rows and gives their memory back. It must follow any change of weights."""
@@ -76,26 +88,27 @@ class Decoder(ABC):
         self._routes = []  # of a step that failed
 
     def take_routes(self) -> list[Routes]:
-        """For each row of logits since the last call: the experts of the tokens that it read."""
+        """Returns the experts of the tokens read for each row of logits since the last call."""
         routes, self._routes = self._routes, []
         return routes
 
-    def _note_routes(self, places: Iterable[Any]) -> None:
+    def _record_routes(self, row_tokens: Iterable[Indices | list[int] | slice]) -> None:
+        """Keeps the last forward pass's experts, given the indices in it of each row's tokens."""
         if self._recorder:
             routes = self._recorder.last()
-            self._routes += [routes[own] for own in places]
+            self._routes += [routes[indices] for indices in row_tokens]
 
 
 class BatchedDecoder(Decoder):
     """Runs all rows in one forward pass, over a paged KV cache.
 
-    `forwards` gives the faster forms of the model's layers, and is called again after each
-    `release`, since they may hold copies of the weights. By default they are the CPU's.
+    `forwards` builds faster forward functions for the model's modules, by default those for a CPU.
+    It is called again after each `release`, since they may hold copies of the weights.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         max_rows: int,
         max_length: int,
         memory_fraction: float,
@@ -108,7 +121,7 @@ class BatchedDecoder(Decoder):
         super().__init__(model, max_rows, records_routes)
         self.uses_graphs = False
         self._attend = attend
-        self._make_forwards = forwards or partial(packed_forwards, model)
+        self._make_forwards = forwards or partial(cpu_generation_forwards, model)
         self._make_cache = partial(KVCache, model, max_rows, max_length, memory_fraction, page_size)
         self._graphs: GraphedSteps | None = None
         self._forwards: Forwards | None = None
@@ -138,29 +151,36 @@ class BatchedDecoder(Decoder):
     def can_advance(self, parents: list[int]) -> bool:
         return self.cache.table.can_advance(parents)
 
-    def _fast_layers(self) -> AbstractContextManager[None]:
+    def _using_kernels(self) -> AbstractContextManager[None]:
         if self._forwards is None:
             self._forwards = self._make_forwards()
         return using(self._forwards)
 
     def add(self, sequences: list[Ids]) -> Tensor:
         slots = self.cache.table.add(sequences)
-        starts, room = [], 0
+        starts, room = [], 0  # the first sequence of each pass, and the tokens left in the last
         for index, sequence in enumerate(sequences):
             if len(sequence) > room:
                 starts.append(index)
                 room = _PREFILL_TOKENS
             room -= len(sequence)
         passes = map(slice, starts, [*starts[1:], None])
-        with self._fast_layers():
+        with self._using_kernels():
             return torch.cat([self._prefill(sequences[part], slots[part]) for part in passes])
 
     def _prefill(self, sequences: list[Ids], slots: list[Indices]) -> Tensor:
-        """Stores the keys and values of each sequence's last tokens, one in each of its slots."""
+        """Runs one packed forward pass, and returns each sequence's next logits.
+
+        The keys and values of a sequence's last tokens go into its `slots`. Those of its earlier
+        tokens are in pages that it shares.
+        """
         cache, device = self.cache, self._model.device
         layout = lay_out(sequences)
-        ends = [path[len(path) - len(own) :] for path, own in zip(layout.paths, slots, strict=True)]
-        sources = torch.as_tensor(np.concatenate(ends), device=device)
+        uncached = [
+            path[len(path) - len(row_slots) :]
+            for path, row_slots in zip(layout.paths, slots, strict=True)
+        ]
+        sources = torch.as_tensor(np.concatenate(uncached), device=device)
         targets = torch.as_tensor(np.concatenate(slots), device=device)
         packed = PackedAttention(layout, device)
 
@@ -171,7 +191,7 @@ class BatchedDecoder(Decoder):
             return packed(layer, query, key, value, scale, window)
 
         hidden = run_packed(self._model, layout, attention)
-        self._note_routes(layout.paths)
+        self._record_routes(layout.paths)
         return self._logits(hidden[[int(path[-1]) for path in layout.paths]])
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
@@ -182,12 +202,14 @@ class BatchedDecoder(Decoder):
         pages = torch.tensor(table.rows, device=device)
         if self.uses_graphs and not self._graphs:
             self._graphs = GraphedSteps(self._step, self._max_rows, table.row_pages, device)
-        with self._fast_layers():
-            logits = self._logits((self._graphs or self._step)(ids, lengths, pages))
-        self._note_routes([row] for row in range(len(tokens)))
+        step = self._graphs or self._step
+        with self._using_kernels():
+            logits = self._logits(step(ids, lengths, pages))
+        self._record_routes([row] for row in range(len(tokens)))
         return logits
 
     def _step(self, ids: Tensor, lengths: Tensor, pages: Tensor) -> Tensor:
+        """Runs the backbone on one new token for each row, and returns [rows, hidden size]."""
         cache, positions = self.cache, lengths - 1
         table = BlockTable(pages, lengths, cache.table.page_size)
         slots = table.slots(positions[:, None])[:, 0]
@@ -215,37 +237,43 @@ class BatchedDecoder(Decoder):
         self._cache = self._graphs = self._forwards = None
 
 
-class PlainDecoder(Decoder):
-    """One row at a time, through the model's own forward pass: slow, and always right."""
+class FallbackDecoder(Decoder):
+    """Runs one row at a time through the model's own forward pass: slow, but always right."""
 
-    def __init__(self, model: Any, max_rows: int, records_routes: bool = False) -> None:
+    def __init__(self, model: PreTrainedModel, max_rows: int, records_routes: bool = False) -> None:
         super().__init__(model, max_rows, records_routes)
         self._caches: list[dict[str, Any]] = []  # for each row, the arguments that continue it
         with torch.no_grad():
             token = torch.zeros(1, dtype=torch.long, device=model.device)
-            own = _cache_of(run_plain(model, token, 1, use_cache=True))
+            caches = _cache_of(run_plain(model, token, keep=1, use_cache=True))
         # transformers' cache obeys a window in the config even if the model's attention does not.
-        self._to_replace = [name for name, cache in own.items() if _only_slides(cache)]
+        self._sliding_caches = [
+            name for name, cache in caches.items() if _is_sliding_window_cache(cache)
+        ]
 
     def add(self, sequences: list[Ids]) -> Tensor:
         return torch.stack([self._append(ids.tolist(), self._new_cache()) for ids in sequences])
 
     def _new_cache(self) -> dict[str, Any]:
-        return {name: DynamicCache() for name in self._to_replace}
+        return {name: DynamicCache() for name in self._sliding_caches}
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
-        old, self._caches = self._caches, []
-        heirs = {parent: row for row, parent in enumerate(parents)}  # the last child needs no copy
+        old_caches, self._caches = self._caches, []
+        # A row's last child takes over its cache, and the others copy it.
+        last_child = {parent: row for row, parent in enumerate(parents)}
         logits = []
         for row, (parent, token) in enumerate(zip(parents, tokens, strict=True)):
-            cache = old[parent] if heirs[parent] == row else copy.deepcopy(old[parent])
+            cache = old_caches[parent]
+            if last_child[parent] != row:
+                cache = copy.deepcopy(cache)
             logits.append(self._append([token], cache))
         return torch.stack(logits)
 
     def _append(self, ids: list[int], cache: dict[str, Any]) -> Tensor:
+        """Adds a row that continues `cache` with `ids`, and returns its next logits."""
         row = torch.tensor(ids, device=self._model.device)
-        output = run_plain(self._model, row, 1, use_cache=True, **cache)
-        self._note_routes([slice(None)])
+        output = run_plain(self._model, row, keep=1, use_cache=True, **cache)
+        self._record_routes([slice(None)])
         self._caches.append(_cache_of(output))
         logits: Tensor = output.logits[0, -1]
         return logits
@@ -254,7 +282,8 @@ class PlainDecoder(Decoder):
         self._caches = []
 
 
-def _cache_of(output: Any) -> dict[str, Any]:
+def _cache_of(output: ModelOutput) -> dict[str, Any]:
+    """Returns the cache in a model's output, as the keyword argument that passes it back in."""
     # Its name differs between architectures and between releases of transformers.
     for name in ("cache", "past_key_values", "cache_params"):
         if name in output:
@@ -262,7 +291,9 @@ def _cache_of(output: Any) -> dict[str, Any]:
     raise RunError("the embedded engine cannot run this model, which returns no cache")
 
 
-def _only_slides(cache: Any) -> bool:
-    """Whether it differs from a plain cache only in that it drops old keys."""
-    kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else set()
+def _is_sliding_window_cache(cache: Any) -> bool:
+    """Returns whether a cache differs from the default one only in that it drops old keys."""
+    if type(cache) is not DynamicCache:
+        return False
+    kinds = {type(layer) for layer in cache.layers}
     return kinds - {DynamicLayer} == {DynamicSlidingWindowLayer}

@@ -11,7 +11,8 @@ from torch import Tensor
 from xdapo.engine.embedded.pages import NULL_PAGE
 from xdapo.errors import describe
 
-Step = Callable[[Tensor, Tensor, Tensor], Tensor]  # the rows' ids, lengths and pages, to states
+# A decoding step: from the rows' token ids, lengths and pages to their hidden states.
+Step = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,8 @@ log = logging.getLogger(__name__)
 class GraphedSteps:
     """Keeps a graph for each count of rows, rounded up so that a few serve all steps.
 
-    The step must read its lengths on the device alone. The graphs die with their cache.
+    The step must read its lengths on the device alone. The graphs point into one KV cache, and must
+    be dropped with it. If a capture fails or gives a wrong result, all later steps run eagerly.
     """
 
     def __init__(self, step: Step, max_rows: int, row_pages: int, device: torch.device) -> None:
@@ -28,7 +30,7 @@ class GraphedSteps:
         self._ids, self._lengths = torch.zeros((2, max_rows), dtype=torch.long, device=device)
         self._pages = torch.zeros((max_rows, row_pages), dtype=torch.int32, device=device)
         self._replays: dict[int, Callable[[], Tensor]] = {}
-        self._pool: list[Any] = []  # of memory, which the graphs share
+        self._pool: list[Any] = []  # the graphs' shared memory pool, once `capture` makes it
 
     def __call__(self, ids: Tensor, lengths: Tensor, pages: Tensor) -> Tensor:
         if self.has_failed:
@@ -46,7 +48,7 @@ class GraphedSteps:
             try:
                 replay = capture(run, self._pool)
                 if not (replay() - expected).norm() <= 0.02 * expected.norm():
-                    raise RuntimeError("its result is not the plain step's")
+                    raise RuntimeError("its result is not the eager step's")
             except RuntimeError as error:
                 log.warning("the engine goes on without CUDA graphs: %s", describe(error))
                 self.has_failed = True
@@ -56,10 +58,16 @@ class GraphedSteps:
 
 
 def capture(run: Callable[[], Tensor], pool: list[Any]) -> Callable[[], Tensor]:
+    """Records `run` as a CUDA graph, and returns a function that replays it.
+
+    `pool` holds the handle of the graph's memory pool. If it is empty, a new one is put in it.
+    """
     graph = torch.cuda.CUDAGraph()
-    pool[:] = pool or [torch.cuda.graph_pool_handle()]
-    usual_stream = torch.cuda.stream(torch.cuda.current_stream())  # or a failure would leave it
-    with usual_stream, torch.cuda.graph(graph, pool[0], capture_error_mode="thread_local"):
+    if not pool:
+        pool.append(torch.cuda.graph_pool_handle())
+    # A failed capture would leave its side stream current.
+    restore_stream = torch.cuda.stream(torch.cuda.current_stream())
+    with restore_stream, torch.cuda.graph(graph, pool[0], capture_error_mode="thread_local"):
         output = run()
 
     def replay() -> Tensor:
@@ -70,6 +78,6 @@ def capture(run: Callable[[], Tensor], pool: list[Any]) -> Callable[[], Tensor]:
 
 
 def _rounded_up(size: int) -> int:
-    """To the next of 1, 2, 3, 4, 6, 8, 12 and so on."""
+    """Rounds up to the next of 1, 2, 3, 4, 6, 8, 12 and so on."""
     power = 1 << (size - 1).bit_length()
     return power * 3 // 4 if size <= power * 3 // 4 else power

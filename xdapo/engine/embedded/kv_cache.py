@@ -1,11 +1,11 @@
 """The memory of the embedded engine's keys and values: one pool of pages for all rows."""
 
 import math
-from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from xdapo.engine.embedded.pages import Indices, PageTable
 from xdapo.errors import RunError
@@ -15,16 +15,24 @@ _COPY_BYTES = 2**27  # bounds the temporary tensor of a copy of pages
 
 
 class KVCache:
-    """Takes `memory_fraction` of the free memory, or less if `max_rows` could never fill that."""
+    """Holds all layers' keys and values in pages, and the `PageTable` that says whose they are.
+
+    It takes `memory_fraction` of the free memory, or less if `max_rows` could never fill that.
+    """
 
     def __init__(
-        self, model: Any, max_rows: int, max_length: int, memory_fraction: float, page_size: int
+        self,
+        model: PreTrainedModel,
+        max_rows: int,
+        max_length: int,
+        memory_fraction: float,
+        page_size: int,
     ) -> None:
         config = model.config.get_text_config()
-        layers, page = config.num_hidden_layers, (page_size, *key_shape(config))
-        self._page_bytes = layers * 2 * math.prod(page) * model.dtype.itemsize
+        layers, page_shape = config.num_hidden_layers, (page_size, *key_shape(config))
+        self._page_bytes = layers * 2 * math.prod(page_shape) * model.dtype.itemsize
         row_pages = -(-max_length // page_size)
-        # Less the null page.
+        # One page is the null page, which no row can use.
         affordable = int(memory_fraction * _free_bytes(model.device) // self._page_bytes) - 1
         if affordable < row_pages:
             raise RunError(
@@ -32,15 +40,15 @@ class KVCache:
                 "fit in engine.memory_fraction of the free memory"
             )
         self.table = PageTable(min(affordable, max_rows * row_pages), page_size, max_length)
-        # Left as it comes: attention reads only the slots that were written.
+        # Uninitialised: attention reads only the slots that were written.
         self.tensor = torch.empty(
-            (layers, 2, 1 + self.table.total, *page), dtype=model.dtype, device=model.device
+            (layers, 2, 1 + self.table.total, *page_shape), dtype=model.dtype, device=model.device
         )
         # Each layer's keys and values, both [pages, page size, key heads, head size].
         self.layers = [(layer[0], layer[1]) for layer in self.tensor]
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
-        """Stores a token's key and value in each slot."""
+        """Stores a token's key and value in each slot. Slot s is in page `s // page_size`."""
         for cache, new in zip(self.layers[layer], (key, value), strict=True):
             if new.shape[1:] != cache.shape[2:]:
                 raise UnsupportedModelError("its keys and values do not all have one shape")

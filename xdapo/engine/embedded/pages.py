@@ -1,4 +1,4 @@
-"""Keeps account, on the host, of which pages of the KV cache belong to which rows.
+"""Tracks, on the host, which pages of the KV cache belong to which rows.
 
 Rows that begin alike share their full pages, and a page is free once no row refers to it. A page
 that is partly filled has one owner, who writes to it, so a fork copies that page and no other.
@@ -17,13 +17,13 @@ NULL_PAGE = 0  # belongs to no row: it pads the table, and a CUDA graph's spare 
 
 
 class PageTable:
-    """The pages of each row. `pages` are there to be used, after the null page."""
+    """Allocates pages to rows by reference counting. `pages` does not count the null page."""
 
     def __init__(self, pages: int, page_size: int, max_length: int) -> None:
         self.total = pages
         self.page_size = page_size
         self.row_pages = self.pages_for(max_length)  # the most that one row can have
-        self.lengths: Indices = np.zeros(0, np.int64)
+        self.lengths: Indices = np.zeros(0, np.int64)  # the tokens of each row
         self._rows = np.zeros((0, self.row_pages), np.int32)
         self._references = np.zeros(1 + pages, np.int32)
         self.clear()
@@ -63,9 +63,11 @@ class PageTable:
                 shared += 1
             self._references[row[:shared]] += 1
             row[shared:count] = self._allocate(count - shared)
-            for content, own in zip(contents[shared:], row[shared:count].tolist(), strict=False):
-                known[page, content] = own
-                page = own
+            for content, new_page in zip(
+                contents[shared:], row[shared:count].tolist(), strict=False
+            ):
+                known[page, content] = new_page
+                page = new_page
             positions = np.arange(shared * size, len(ids))
             slots.append(row[positions // size].astype(np.int64) * size + positions % size)
         self._rows = np.concatenate([self._rows, rows])
@@ -79,6 +81,7 @@ class PageTable:
         kept = np.unique(parents)
         in_use = np.zeros(len(self._references), bool)
         in_use[self.rows[kept]] = True
+        # Each new row needs a page, but for a first child whose parent's last page has room.
         inherited = np.count_nonzero(self.lengths[kept] % self.page_size)
         return bool(in_use[1:].sum() + len(parents) - inherited <= self.total)
 
@@ -89,8 +92,8 @@ class PageTable:
         """
         children = np.bincount(parents, minlength=len(self.lengths))
         for row in np.flatnonzero(children != 1):
-            own = self._rows[row, : self.pages_for(self.lengths[row])]
-            self._references[own] += children[row] - 1
+            pages = self._rows[row, : self.pages_for(self.lengths[row])]
+            self._references[pages] += children[row] - 1
         if not np.array_equal(parents, np.arange(len(self.lengths))):
             self._rows, self.lengths = self._rows[parents], self.lengths[parents]
         last, filled = np.divmod(self.lengths, self.page_size)
@@ -99,14 +102,14 @@ class PageTable:
         copying = np.flatnonzero(is_fork & (filled > 0))
         sources = self._rows[copying, last[copying]].astype(np.int64)
         np.subtract.at(self._references, sources, 1)
-        needing = np.flatnonzero(is_fork | (filled == 0))
-        self._rows[needing, last[needing]] = self._allocate(len(needing))
+        allocating = np.flatnonzero(is_fork | (filled == 0))
+        self._rows[allocating, last[allocating]] = self._allocate(len(allocating))
         self.lengths = self.lengths + 1
         return sources, self._rows[copying, last[copying]].astype(np.int64)
 
     def _allocate(self, count: int) -> Indices:
         # The lowest first: on a CPU, pages that are never touched then take no memory.
         pages = np.flatnonzero(self._references == 0)[:count]
-        assert len(pages) == count, "the batcher makes room before it asks for pages"
+        assert len(pages) == count, "the scheduler makes room before it asks for pages"
         self._references[pages] = 1
         return pages

@@ -1,4 +1,4 @@
-"""vLLM as an engine. Its core runs in this process and is stepped like the embedded batcher."""
+"""The vLLM backend. vLLM's core runs in this process, and `ServingEngine` steps it."""
 
 import importlib
 import itertools
@@ -19,16 +19,19 @@ from xdapo.model.routing import compact, expert_blocks
 from xdapo.model.source import ModelSource
 
 _DRAIN_STEPS = 4  # more than vLLM keeps in flight
-_STEP_TOKENS = {True: 16384, False: 2048}  # by whether on a GPU; prefills share it with decoding
+# The tokens of one forward pass, which prefills share with decoding.
+_GPU_STEP_TOKENS, _CPU_STEP_TOKENS = 16384, 2048
 _CPU_CACHE_BYTES = 1 << 30
 
 
 def step_tokens(config: VLLM, max_length: int, on_gpu: bool) -> int:
     """Returns the most tokens of one forward pass, unless `engine.args` sets that."""
-    return max(_STEP_TOKENS[on_gpu], config.max_requests, max_length)
+    default = _GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS
+    return max(default, config.max_requests, max_length)
 
 
 def engine_arguments(setup: EngineSetup, model: ModelSource) -> dict[str, Any]:
+    """Returns vLLM's `EngineArgs`: our defaults, then `engine.args`, then what a run relies on."""
     config = setup.config
     assert isinstance(config, VLLM)
     defaults: dict[str, Any] = {"disable_log_stats": True}
@@ -72,18 +75,25 @@ def engine_arguments(setup: EngineSetup, model: ModelSource) -> dict[str, Any]:
 
 
 def _environment(on_gpu: bool, address: str) -> dict[str, str]:
-    on_cpu = {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    return {
+    """Returns the environment variables that vLLM must be imported with."""
+    variables = {
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         "VLLM_HOST_IP": address,  # or it finds one by way of a public address
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
-        **({} if on_gpu else on_cpu),
     }
+    if not on_gpu:
+        variables |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return variables
 
 
 class VllmBackend:
+    """Implements `EngineBackend` with vLLM. `address` is the IP address that its workers use.
+
+    The methods that it calls by name, through `collective_rpc`, are those of `WeightLoader`.
+    """
+
     def __init__(self, setup: EngineSetup, model: ModelSource, address: str) -> None:
         os.environ.update(_environment(setup.on_gpu, address))
         vllm = importlib.import_module("vllm")  # only now, since it reads its environment on import
@@ -94,7 +104,7 @@ class VllmBackend:
         self._engine = vllm.LLMEngine.from_engine_args(arguments)
         self._engine.collective_rpc("xdapo_start", args=(setup.model, setup.config.quantization))
         self._is_asleep = False
-        self.batcher = VllmBatcher(
+        self.batcher = VllmScheduler(
             self._engine,
             model.decode,
             expert_blocks(model.skeleton()) if setup.records_routes else {},
@@ -120,44 +130,48 @@ class VllmBackend:
         return checksums
 
     def _drain(self) -> None:
-        """vLLM schedules ahead, and a batch in flight holds cache blocks."""
+        """Aborts all requests, and runs the batches in flight out, since they hold cache blocks."""
         self.batcher.clear()
         for _ in range(_DRAIN_STEPS):
             self._engine.step()
 
 
-class VllmBatcher:
+class VllmScheduler:
+    """Implements `Scheduler` by passing jobs to vLLM's `LLMEngine`, which does the batching."""
+
     def __init__(self, engine: Any, decode: Decode, expert_blocks: dict[int, Any]) -> None:
         self._engine = engine
         self._decode = decode
-        self._params = importlib.import_module("vllm.sampling_params")
-        self._jobs: dict[str, Job] = {}
-        self._blocks = expert_blocks
-        self._routes: WeakKeyDictionary[Job, list[Any]] = WeakKeyDictionary()
-        self._names = map(str, itertools.count())
+        self._sampling_params = importlib.import_module("vllm.sampling_params")
+        self._jobs: dict[str, Job] = {}  # by request id
+        self._expert_blocks = expert_blocks
+        self._route_chunks: WeakKeyDictionary[Job, list[Any]] = WeakKeyDictionary()
+        self._request_ids = map(str, itertools.count())
 
     def step(self, arrivals: list[Job]) -> list[Job]:
         for job in arrivals:
             self._add(job)
         finished = []
         for output in self._engine.step():
-            job, [new] = self._jobs[output.request_id], output.outputs
-            for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
+            job = self._jobs[output.request_id]
+            [delta] = output.outputs
+            for token, logprobs in zip(delta.token_ids, delta.logprobs or (), strict=True):
                 if not job.finish:
                     job.append(token, logprobs[token].logprob, self._decode)
-            self._take_routes(job)
+            self._record_routes(job)
             if job.finish:
                 finished.append(self._jobs.pop(output.request_id))
                 if not output.finished:  # on a stop string, of which vLLM knows nothing
                     self._engine.abort_request([output.request_id])
             elif output.finished:
-                raise RuntimeError(f"vLLM ended a request with {new.finish_reason!r}")
+                raise RuntimeError(f"vLLM ended a request with {delta.finish_reason!r}")
         return finished
 
-    def _take_routes(self, job: Job) -> None:
-        if parts := self._routes.get(job):
-            experts = next(iter(self._blocks.values())).experts.num_experts
-            job.routes += [compact(part[:, list(self._blocks)], experts) for part in parts]
+    def _record_routes(self, job: Job) -> None:
+        """Moves the experts that vLLM has collected to the job, for the layers that have any."""
+        if parts := self._route_chunks.get(job):
+            experts = next(iter(self._expert_blocks.values())).experts.num_experts
+            job.routes += [compact(part[:, list(self._expert_blocks)], experts) for part in parts]
             parts.clear()
 
     def clear(self) -> None:
@@ -166,7 +180,7 @@ class VllmBatcher:
 
     def _add(self, job: Job) -> None:
         request, sampling = job.request, job.request.sampling
-        parameters = self._params.SamplingParams(
+        parameters = self._sampling_params.SamplingParams(
             max_tokens=sampling.max_tokens - job.position,
             min_tokens=max(0, min(sampling.min_tokens, sampling.max_tokens) - job.position),
             temperature=sampling.temperature,
@@ -179,11 +193,17 @@ class VllmBatcher:
             logprobs=0,  # the sampled token's alone
             detokenize=False,
             routed_experts_prompt_start=request.routed or 0,
-            output_kind=self._params.RequestOutputKind.DELTA,
+            output_kind=self._sampling_params.RequestOutputKind.DELTA,
         )
-        name, ids = next(self._names), np.concatenate([request.prompt, request.response])
-        inner_name = self._engine.add_request(name, {"prompt_token_ids": ids.tolist()}, parameters)
-        if request.routed is not None:  # outputs show them only at the end, and an abort has none
-            state = self._engine.output_processor.request_states[inner_name]
-            self._routes[job] = state.routed_experts_chunks
-        self._jobs[name] = job
+        request_id, ids = (
+            next(self._request_ids),
+            np.concatenate([request.prompt, request.response]),
+        )
+        internal_id = self._engine.add_request(
+            request_id, {"prompt_token_ids": ids.tolist()}, parameters
+        )
+        if request.routed is not None:
+            # vLLM's outputs give the experts only at the end, and an aborted request has none.
+            state = self._engine.output_processor.request_states[internal_id]
+            self._route_chunks[job] = state.routed_experts_chunks
+        self._jobs[request_id] = job

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from xdapo.kernels.cpu.linear import fast_linear, gains, plain_layers
+from xdapo.kernels.cpu.linear import benefits_from_onednn, fast_linear, unmodified_linears
 from xdapo.kernels.forwards import Forwards
 from xdapo.model.backbone import transformers_class
 
@@ -17,12 +17,14 @@ _GATED = {"LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP"}
 _NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"}
 
 
-def lean_forwards(model: nn.Module) -> Forwards:
+def cpu_training_forwards(model: nn.Module) -> Forwards:
     """Returns a faster forward for each of the model's layers that has one."""
-    linears = plain_layers(model)
+    linears = unmodified_linears(model)
+    if not linears:
+        return {}
     forwards: Forwards = {layer: partial(_linear, layer) for layer in linears}
     trained = {layer.weight for layer in linears if layer.weight.requires_grad}
-    for module in model.modules() if linears else ():
+    for module in model.modules():
         if "forward" in vars(module):
             continue
         if type(module) is nn.Embedding and module.weight in trained:
@@ -45,7 +47,7 @@ def _norm(layer: Any, x: Tensor) -> Any:
 
 
 class Norm(torch.autograd.Function):
-    """It keeps no normalised copy of `x`, and makes half as many passes as autograd."""
+    """Computes RMSNorm with no normalised copy of `x` kept, and in half of autograd's passes."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -57,14 +59,16 @@ class Norm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale = ctx.saved_tensors
-        unit = x * scale
-        along = d_output * unit
-        d_x = (d_output * weight).addcmul_(unit, along @ weight[:, None], value=-1 / len(weight))
-        return d_x.mul_(scale), along.sum_to_size(weight.shape), None
+        normed = x * scale
+        products = d_output * normed
+        d_x = (d_output * weight).addcmul_(
+            normed, products @ weight[:, None], value=-1 / len(weight)
+        )
+        return d_x.mul_(scale), products.sum_to_size(weight.shape), None
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    if not gains(layer.weight):
+    if not benefits_from_onednn(layer.weight):
         return nn.functional.linear(x, layer.weight, layer.bias)
     # Reshaped out here: a view made inside the function could not be changed in place.
     rows: Tensor = Linear.apply(x.reshape(-1, layer.in_features), layer.weight, layer.bias)
@@ -72,6 +76,8 @@ def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
 
 
 class Linear(torch.autograd.Function):
+    """Computes a linear layer of a matrix with `fast_linear`, in forward and in backward."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
@@ -81,11 +87,11 @@ class Linear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         return (
-            fast_linear(d_output, weight.T) if for_x else None,
-            fast_linear(d_output.T, x.T) if for_weight else None,
-            d_output.sum(0) if for_bias else None,
+            fast_linear(d_output, weight.T) if needs_x else None,
+            fast_linear(d_output.T, x.T) if needs_weight else None,
+            d_output.sum(0) if needs_bias else None,
         )
 
 
@@ -97,7 +103,7 @@ def _gated(block: Any, x: Tensor) -> Tensor:
 
 
 class GatedLinear(torch.autograd.Function):
-    """linear(silu(gate) * up). It keeps two wide tensors for backward where autograd keeps four."""
+    """Computes `linear(silu(gate) * up)`, and keeps two wide tensors where autograd keeps four."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -108,12 +114,12 @@ class GatedLinear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
-        *_, for_weight, for_bias = ctx.needs_input_grad
-        d_inner, opened = fast_linear(d_output, weight.T), nn.functional.silu(gate)
-        d_up = d_inner * opened
+        *_, needs_weight, needs_bias = ctx.needs_input_grad
+        d_inner, activated = fast_linear(d_output, weight.T), nn.functional.silu(gate)
+        d_up = d_inner * activated
         d_gate = torch.ops.aten.silu_backward(d_inner.mul_(up), gate)
-        d_weight = fast_linear(d_output.T, opened.mul_(up).T) if for_weight else None
-        return d_gate, d_up, d_weight, d_output.sum(0) if for_bias else None
+        d_weight = fast_linear(d_output.T, activated.mul_(up).T) if needs_weight else None
+        return d_gate, d_up, d_weight, d_output.sum(0) if needs_bias else None
 
 
 def _tied_embedding(table: nn.Embedding, ids: Tensor) -> Tensor:
@@ -122,7 +128,10 @@ def _tied_embedding(table: nn.Embedding, ids: Tensor) -> Tensor:
 
 
 class _TiedEmbedding(torch.autograd.Function):
-    """Adds its few rows to the head's gradient. Autograd would make a second table for them."""
+    """Looks up an embedding that is tied to the head.
+
+    Backward adds its few rows to the head's gradient. Autograd would make a second table for them.
+    """
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int | None) -> Tensor:
@@ -132,11 +141,11 @@ class _TiedEmbedding(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_rows: Tensor) -> tuple[None, ...]:
-        learns = ctx.ids != (-1 if ctx.padding is None else ctx.padding)
+        not_padding = ctx.ids != (-1 if ctx.padding is None else ctx.padding)
 
         def add_rows(d_weight: Tensor) -> Tensor:
             hook.remove()
-            return d_weight.index_add_(0, ctx.ids[learns], d_rows[learns])
+            return d_weight.index_add_(0, ctx.ids[not_padding], d_rows[not_padding])
 
         hook = ctx.weight.register_hook(add_rows)  # it runs once all users of the weight have
         return None, None, None

@@ -12,7 +12,7 @@ _VARIANTS = 64  # of one function: there is one for each width, dtype and autogr
 
 
 class CompiledRegion:
-    """A function that `torch.compile` fuses. It has no gradient: backward is a region too.
+    """Wraps a function that `torch.compile` fuses. It has no gradient: backward is a region too.
 
     The first dimension of every matrix counts tokens, and may change without a new compilation.
     """

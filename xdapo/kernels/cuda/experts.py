@@ -87,6 +87,8 @@ def _weighted_backward(
 
 
 class _WeightedSwiGLU(torch.autograd.Function):
+    """Computes each row's `silu(gate) * up`, times its routing weight."""
+
     @staticmethod
     def forward(ctx: Any, projected: Tensor, weights: Tensor) -> Any:
         ctx.save_for_backward(projected, weights)

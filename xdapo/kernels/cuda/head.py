@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
-SCORE_TILE = {"tile_rows": 1, "tile_words": 4096}
-GRADIENT_TILE = {"tile_rows": 8, "tile_words": 256}
+SCORE_TILE = {"tile_rows": 1, "tile_width": 4096}
+GRADIENT_TILE = {"tile_rows": 8, "tile_width": 256}
 WARPS = 8
 _INTERPRETED_ROWS = 64  # the interpreter's time goes by the number of tiles, not by their size
 
@@ -44,39 +44,40 @@ def score_kernel(  # type: ignore[no-untyped-def]
     entropy,
     normalisers,
     count,
-    words: tl.constexpr,
+    width: tl.constexpr,
     tile_rows: tl.constexpr,
-    tile_words: tl.constexpr,
+    tile_width: tl.constexpr,
 ):
+    """Stores each row's target log-prob, entropy and log-sum-exp. `logits` is [count, width]."""
     # Rows past the end repeat the last one, so that they write what it writes.
     rows = tl.minimum(
         tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows), count - 1
     )
-    starts = logits + rows * words
+    starts = logits + rows * width
     temperature = tl.load(temperatures + rows)
     chosen = tl.load(starts + tl.load(targets + rows)).to(tl.float32) / temperature
 
-    # An online softmax. With x = logit - top, `total` sums exp(x) and `moment` sums x * exp(x).
-    top = chosen
+    # An online softmax. With x = logit - largest, `total` sums exp(x) and `moment` x * exp(x).
+    largest = chosen
     total = tl.zeros([tile_rows], tl.float32)
     moment = tl.zeros([tile_rows], tl.float32)
-    for first in range(0, words, tile_words):
-        columns = first + tl.arange(0, tile_words)[None, :]
-        inside = columns < words
+    for first in range(0, width, tile_width):
+        columns = first + tl.arange(0, tile_width)[None, :]
+        inside = columns < width
         tile = tl.load(starts[:, None] + columns, mask=inside, other=0.0).to(tl.float32)
-        tile = tl.where(inside, tile / temperature[:, None], top[:, None])
-        new_top = tl.maximum(top, tl.max(tile, 1))
-        x = tile - new_top[:, None]
+        tile = tl.where(inside, tile / temperature[:, None], largest[:, None])
+        new_largest = tl.maximum(largest, tl.max(tile, 1))
+        x = tile - new_largest[:, None]
         weights = tl.where(inside, tl.exp(x), 0.0)
-        decay = tl.exp(top - new_top)
-        moment = decay * (moment + (top - new_top) * total) + tl.sum(weights * x, 1)
+        decay = tl.exp(largest - new_largest)
+        moment = decay * (moment + (largest - new_largest) * total) + tl.sum(weights * x, 1)
         total = decay * total + tl.sum(weights, 1)
-        top = new_top
+        largest = new_largest
 
     log_total = tl.log(total)
-    tl.store(logprobs + rows, chosen - top - log_total)
+    tl.store(logprobs + rows, chosen - largest - log_total)
     tl.store(entropy + rows, log_total - moment / total)
-    tl.store(normalisers + rows, top + log_total)
+    tl.store(normalisers + rows, largest + log_total)
 
 
 @triton.jit
@@ -90,30 +91,33 @@ def gradient_kernel(  # type: ignore[no-untyped-def]
     d_logprobs,
     d_entropy,
     count,
-    first_word,
-    words,
+    vocab_offset,
+    width,
     tile_rows: tl.constexpr,
-    tile_words: tl.constexpr,
+    tile_width: tl.constexpr,
 ):
-    """Overwrites the logits of a block of the vocabulary with their gradient."""
+    """Overwrites a block of logits, [count, width], with their gradient.
+
+    The block's first column is the token `vocab_offset` of the vocabulary.
+    """
     rows = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[:, None]
-    columns = tl.program_id(1) * tile_words + tl.arange(0, tile_words)[None, :]
-    inside = (rows < count) & (columns < words)
-    places = logits + rows * words + columns
+    columns = tl.program_id(1) * tile_width + tl.arange(0, tile_width)[None, :]
+    inside = (rows < count) & (columns < width)
+    pointers = logits + rows * width + columns
     rows = tl.minimum(rows, count - 1)
 
     temperature = tl.load(temperatures + rows)
-    tile = tl.load(places, mask=inside, other=0.0).to(tl.float32)
+    tile = tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
     # A product of another shape may round a logit otherwise. That must not push a probability
     # past 1, nor disturb the target's, whose distance from 1 is its gradient.
     logp = tl.minimum(tile / temperature - tl.load(normalisers + rows), 0.0)
-    is_target = first_word + columns == tl.load(targets + rows)
+    is_target = vocab_offset + columns == tl.load(targets + rows)
     logp = tl.where(is_target, tl.load(logprobs + rows), logp)
 
     p = tl.exp(logp)
     gradient = tl.load(d_logprobs + rows) * (is_target.to(tl.float32) - p)
     gradient -= tl.load(d_entropy + rows) * p * (logp + tl.load(entropy + rows))
-    tl.store(places, (gradient / temperature).to(logits.dtype.element_ty), mask=inside)
+    tl.store(pointers, (gradient / temperature).to(logits.dtype.element_ty), mask=inside)
 
 
 def _tile(sizes: dict[str, int], logits: Tensor) -> dict[str, int]:
@@ -121,19 +125,21 @@ def _tile(sizes: dict[str, int], logits: Tensor) -> dict[str, int]:
 
 
 def _score(logits: Tensor, *per_token: Tensor) -> None:
-    (count, words), tile = logits.shape, _tile(SCORE_TILE, logits)
+    (count, width), tile = logits.shape, _tile(SCORE_TILE, logits)
     grid = (triton.cdiv(count, tile["tile_rows"]),)
-    score_kernel[grid](logits, *per_token, count, words, **tile, num_warps=WARPS)
+    score_kernel[grid](logits, *per_token, count, width, **tile, num_warps=WARPS)
 
 
-def _into_gradient(logits: Tensor, first_word: int, *per_token: Tensor) -> Tensor:
-    (count, words), tile = logits.shape, _tile(GRADIENT_TILE, logits)
-    grid = (triton.cdiv(count, tile["tile_rows"]), triton.cdiv(words, tile["tile_words"]))
-    gradient_kernel[grid](logits, *per_token, count, first_word, words, **tile, num_warps=WARPS)
+def _into_gradient(logits: Tensor, vocab_offset: int, *per_token: Tensor) -> Tensor:
+    (count, width), tile = logits.shape, _tile(GRADIENT_TILE, logits)
+    grid = (triton.cdiv(count, tile["tile_rows"]), triton.cdiv(width, tile["tile_width"]))
+    gradient_kernel[grid](logits, *per_token, count, vocab_offset, width, **tile, num_warps=WARPS)
     return logits
 
 
 class _FusedHead(torch.autograd.Function):
+    """Computes log-probs and entropy from hidden states. Backward computes the logits again."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -158,17 +164,17 @@ class _FusedHead(torch.autograd.Function):
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, *per_token = ctx.saved_tensors
         per_token += [d_logprobs.contiguous(), d_entropy.contiguous()]
-        _, for_weight, for_bias, *_ = ctx.needs_input_grad
+        _, needs_weight, needs_bias, *_ = ctx.needs_input_grad
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight) if for_weight else None
-        d_bias = torch.empty_like(bias) if for_bias else None
+        d_weight = torch.empty_like(weight) if needs_weight else None
+        d_bias = torch.empty_like(bias) if needs_bias else None
 
         # A block holds as many logits as a chunk does, in whole tiles.
-        tile_words = GRADIENT_TILE["tile_words"]
-        tiles = ctx.chunk_tokens * len(weight) // (max(len(hidden), 1) * tile_words)
-        block_words = max(tiles, 1) * tile_words
-        for first in range(0, len(weight), block_words):
-            block = slice(first, first + block_words)
+        tile_width = GRADIENT_TILE["tile_width"]
+        tiles = ctx.chunk_tokens * len(weight) // (max(len(hidden), 1) * tile_width)
+        block_width = max(tiles, 1) * tile_width
+        for first in range(0, len(weight), block_width):
+            block = slice(first, first + block_width)
             logits = linear(hidden, weight[block], None if bias is None else bias[block])
             d_logits = _into_gradient(logits, first, *per_token)
             d_hidden += d_logits @ weight[block]

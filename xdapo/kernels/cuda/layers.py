@@ -51,12 +51,14 @@ def _norm_backward(
     d_output: Tensor, x: Tensor, weight: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     scale = _inverse_rms(x, epsilon)
-    unit, d_unit = x * scale, d_output.float() * weight
-    d_x = (d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)) * scale
-    return d_x.to(x.dtype), (d_output * unit).sum(0).to(weight.dtype)
+    normed, d_normed = x * scale, d_output.float() * weight
+    d_x = (d_normed - normed * (d_normed * normed).mean(-1, keepdim=True)) * scale
+    return d_x.to(x.dtype), (d_output * normed).sum(0).to(weight.dtype)
 
 
 class _RMSNorm(torch.autograd.Function):
+    """Joins the compiled forward and backward of `rms_norm`."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Any:
         ctx.save_for_backward(x, weight)
@@ -76,6 +78,8 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class _Rotary(torch.autograd.Function):
+    """Joins the compiled forward and backward of `rotary`."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
         ctx.save_for_backward(cos, sin)
@@ -100,6 +104,8 @@ def _swiglu_backward(d_output: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor
 
 
 class _SwiGLU(torch.autograd.Function):
+    """Joins the compiled forward and backward of `swiglu`."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Any:
         ctx.save_for_backward(gate, up)

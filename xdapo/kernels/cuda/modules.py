@@ -1,4 +1,4 @@
-"""Finds the modules of a transformers model that the fused operations can stand in for.
+"""Finds the modules of a transformers model that the fused kernels can stand in for.
 
 Modules are known by their exact class. Others with the same parts clamp, scale or add one to a
 weight, and keep their own forward.
@@ -32,13 +32,16 @@ _SILU = {"SiLU", "SiLUActivation"}
 
 
 def fusable_modules(model: nn.Module) -> dict[nn.Module, str]:
-    """Returns each module that has a fused form, with the name of the kernel that it needs."""
+    """Returns each module that a fused kernel can run, with the name of that kernel."""
+    # What `trainer.compile` has compiled is left alone.
     compiled = [module for module in model.modules() if module._compiled_call_impl is not None]
-    taken = {inner for module in compiled for inner in module.modules()}  # by trainer.compile
+    in_compiled = {inner for module in compiled for inner in module.modules()}
     return {
         module: name
         for module in model.modules()
-        if module not in taken and "forward" not in vars(module) and (name := _kernel_of(module))
+        if module not in in_compiled
+        and "forward" not in vars(module)
+        and (name := _kernel_of(module))
     }
 
 
@@ -78,7 +81,7 @@ def _experts(module: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Te
 
 
 def _attention(module: Any, hidden_states: Tensor, **options: Any) -> Any:
-    """Runs attention over a flat row. Any other call goes to the module's own forward."""
+    """Runs attention over a packed row. Any other call goes to the module's own forward."""
     if (attend := options.get("xdapo_attention")) is None:
         return type(module).forward(module, hidden_states, **options)
     x = hidden_states.squeeze(0)

@@ -68,24 +68,24 @@ def launch_settings(
 ) -> tuple[dict[str, int], dict[str, int]]:
     """Returns the compile-time arguments of `attend_splits` and of `combine_splits`."""
     size_block = max(triton.next_power_of_2(head_size), 16)
-    both = {"HEADS": heads, "SIZE": head_size, "SIZE_BLOCK": size_block, "MIN_SPLIT": _MIN_SPLIT}
+    common = {"HEADS": heads, "SIZE": head_size, "SIZE_BLOCK": size_block, "MIN_SPLIT": _MIN_SPLIT}
     # Products in fp32 use no tensor cores, and hold their operands in registers.
-    is_wide = dtype == torch.float32
+    is_fp32 = dtype == torch.float32
     attend = {
         "KEY_HEADS": key_heads,
         "PAGE_SIZE": page_size,
         "HEAD_BLOCK": _HEAD_BLOCK,
-        "TOKEN_BLOCK": 16 if is_wide else 64 if size_block <= 128 else 32,
-        "num_warps": 8 if is_wide else 4,
+        "TOKEN_BLOCK": 16 if is_fp32 else 64 if size_block <= 128 else 32,
+        "num_warps": 8 if is_fp32 else 4,
         "num_stages": 3,
     }
     combine = {"MAX_SPLITS": _MAX_SPLITS, "SPLIT_BLOCK": 16, "num_warps": 4}
-    return both | attend, both | combine
+    return common | attend, common | combine
 
 
 @triton.jit
 def _split_size(seen, splits, MIN_SPLIT: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The tokens in each split of a row that sees `seen` of them: a multiple of MIN_SPLIT."""
+    """Returns the tokens per split of a row that sees `seen` tokens: a multiple of MIN_SPLIT."""
     return tl.cdiv(seen, splits * MIN_SPLIT) * MIN_SPLIT
 
 
@@ -156,9 +156,9 @@ def attend_splits(  # type: ignore[no-untyped-def]
         output = tl.dot(weights.to(v.dtype), v, output * decay[:, None], input_precision="ieee")
         largest = new_largest
 
-    own = heads * splits + split
-    tl.store(partials + own[:, None] * SIZE + columns, output / total[:, None], is_real)
-    tl.store(log_sums + own, largest + tl.log2(total), in_group < GROUP)
+    partial_rows = heads * splits + split
+    tl.store(partials + partial_rows[:, None] * SIZE + columns, output / total[:, None], is_real)
+    tl.store(log_sums + partial_rows, largest + tl.log2(total), in_group < GROUP)
 
 
 @triton.jit(do_not_specialize=["window", "splits"])
@@ -190,9 +190,13 @@ def combine_splits(  # type: ignore[no-untyped-def]
     sums = tl.zeros([SPLIT_BLOCK, SIZE_BLOCK], tl.float32)
     for first in range(0, used, SPLIT_BLOCK):
         block = first + tl.arange(0, SPLIT_BLOCK)
-        own = head * splits + block
-        weights = tl.exp2(tl.load(log_sums + own, block < used, other=-float("inf")) - largest)
+        partial_rows = head * splits + block
+        weights = tl.exp2(
+            tl.load(log_sums + partial_rows, block < used, other=-float("inf")) - largest
+        )
         is_written = (block < used)[:, None] & (columns < SIZE)[None, :]
-        parts = tl.load(partials + own[:, None] * SIZE + columns[None, :], is_written, other=0.0)
+        parts = tl.load(
+            partials + partial_rows[:, None] * SIZE + columns[None, :], is_written, other=0.0
+        )
         sums += weights[:, None] * parts
     tl.store(output + head * SIZE + columns, tl.sum(sums, 0) / total, columns < SIZE)
