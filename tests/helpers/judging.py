@@ -1,9 +1,10 @@
-"""Scores one response as a run does."""
+"""Judges and scores responses as a run does."""
 
 from contextlib import asynccontextmanager
 
 from tiny import make_problem, make_rollout
 
+from xdapo import config as c
 from xdapo.judge.judgers import build_judger
 from xdapo.judge.scorer import Scorer
 from xdapo.types import Finish
@@ -25,3 +26,8 @@ async def scored(config, text, finish=Finish.STOP, problem=None, overlong=None):
             problem or make_problem("7"), rollout
         )
     return rollout
+
+
+async def verdicts(cases, config=None):
+    async with aclosing_judger(config or c.MathJudger(timeout_s=30)) as judger:
+        return [await judger.judge(response, make_problem(gold)) for gold, response in cases]

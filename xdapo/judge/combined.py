@@ -1,4 +1,4 @@
-"""Judgers made of other judgers."""
+"""Judgers that wrap or combine other judgers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ _ANY_SOURCE = "*"
 
 @dataclass(frozen=True)
 class AfterMarker(Judger):
-    """Shows a judger only what follows the last marker."""
+    """Shows a judger only the text after the last marker, such as `</think>`."""
 
     judger: Judger
     marker: str
@@ -23,11 +23,11 @@ class AfterMarker(Judger):
     async def judge(self, response: str, problem: Problem) -> Verdict:
         _, found, text = response.rpartition(self.marker)
         if not found:
-            return replace(self.forfeit(problem), answer="")
+            return replace(self.default_verdict(problem), answer="")
         return await self.judger.judge(text, problem)
 
-    def forfeit(self, problem: Problem) -> Verdict:
-        return self.judger.forfeit(problem)
+    def default_verdict(self, problem: Problem) -> Verdict:
+        return self.judger.default_verdict(problem)
 
     async def close(self) -> None:
         await self.judger.close()
@@ -35,6 +35,8 @@ class AfterMarker(Judger):
 
 @dataclass(frozen=True)
 class _Combination(Judger):
+    """The base of the judgers that hold several others by name."""
+
     judgers: Mapping[str, Judger]
 
     async def close(self) -> None:
@@ -44,6 +46,8 @@ class _Combination(Judger):
 
 @dataclass(frozen=True)
 class WeightedJudger(_Combination):
+    """Gives the weighted sum of several judgers' rewards, and keeps each as a named part."""
+
     weights: Mapping[str, float]
 
     def accepts(self, problem: Problem) -> bool:
@@ -52,11 +56,14 @@ class WeightedJudger(_Combination):
     async def judge(self, response: str, problem: Problem) -> Verdict:
         return self._sum({n: await j.judge(response, problem) for n, j in self.judgers.items()})
 
-    def forfeit(self, problem: Problem) -> Verdict:
-        """Wrong for each judger, or being cut off would score above a wrong answer."""
-        return self._sum({name: judger.forfeit(problem) for name, judger in self.judgers.items()})
+    def default_verdict(self, problem: Problem) -> Verdict:
+        """Sums the judgers' defaults, or being cut off could score above a wrong answer."""
+        return self._sum(
+            {name: judger.default_verdict(problem) for name, judger in self.judgers.items()}
+        )
 
     def _sum(self, verdicts: dict[str, Verdict]) -> Verdict:
+        """Combines the verdicts. The first that says right or wrong decides `correct`."""
         parts = {}
         for name, verdict in verdicts.items():
             parts[name] = verdict.reward
@@ -67,14 +74,16 @@ class WeightedJudger(_Combination):
 
 
 class SourceJudger(_Combination):
+    """Chooses a judger for each problem by its `data_source` column, as verl does."""
+
     def accepts(self, problem: Problem) -> bool:
         return self._choose(problem).accepts(problem)
 
     async def judge(self, response: str, problem: Problem) -> Verdict:
         return await self._choose(problem).judge(response, problem)
 
-    def forfeit(self, problem: Problem) -> Verdict:
-        return self._choose(problem).forfeit(problem)
+    def default_verdict(self, problem: Problem) -> Verdict:
+        return self._choose(problem).default_verdict(problem)
 
     def _choose(self, problem: Problem) -> Judger:
         source = problem.columns.get("data_source")

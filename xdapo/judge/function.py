@@ -1,4 +1,4 @@
-"""The adapter around a user's function, sync or async."""
+"""Adapts a user's reward function, sync or async, to the `Judger` protocol."""
 
 import math
 from dataclasses import replace
@@ -14,6 +14,8 @@ from xdapo.utils.user_code import ColumnBinder, UserCalls
 
 
 class FunctionJudger(Judger):
+    """Calls `function(response, answer, **columns)` with a deadline."""
+
     def __init__(self, config: c.FunctionJudger) -> None:
         self._function = config.function
         self._calls = UserCalls("judger", config.workers, config.timeout_s)
@@ -22,6 +24,7 @@ class FunctionJudger(Judger):
         )
 
     def accepts(self, problem: Problem) -> bool:
+        """Returns True, or raises an InputError if the function needs a missing column."""
         self._binder.check(problem)
         return True
 
@@ -33,7 +36,7 @@ class FunctionJudger(Judger):
 
 
 def _as_verdict(result: Any) -> Verdict:
-    """Of plain Python values, whatever kinds of number the user's function gave."""
+    """Converts a function's result to a verdict of finite Python values, with no NumPy types."""
     if isinstance(result, bool | np.bool_):
         return right_or_wrong(bool(result))
     if isinstance(result, Real):

@@ -1,4 +1,4 @@
-"""What every judger offers."""
+"""The interface that every judger implements."""
 
 from typing import Protocol
 
@@ -6,21 +6,29 @@ from xdapo.types import Problem, Verdict
 
 
 class Judger(Protocol):
-    """A class that inherits from this gets `forfeit` and `close` as they are here."""
+    """A reward function, which scores one response to one problem.
+
+    A class that inherits from this protocol need define only `accepts` and `judge`.
+    """
 
     def accepts(self, problem: Problem) -> bool:
-        """Whether any response to this problem could be judged right."""
+        """Returns whether any response to this problem could be judged right."""
 
-    async def judge(self, response: str, problem: Problem) -> Verdict: ...
+    async def judge(self, response: str, problem: Problem) -> Verdict:
+        """Returns the response's verdict. An exception leaves the response out of training."""
 
-    def forfeit(self, problem: Problem) -> Verdict:
-        """The verdict on a response that is wrong without being read."""
+    def default_verdict(self, problem: Problem) -> Verdict:
+        """Returns the default reward, for a response that counts as wrong without being read.
+
+        That is one cut off at the token limit, or one that lacks the `judger.after` marker.
+        """
         return right_or_wrong(False)
 
     async def close(self) -> None:
-        """Ends its processes, if it has any."""
+        """Ends the judger's worker processes, if it has any."""
         return None
 
 
 def right_or_wrong(correct: bool, answer: str | None = None) -> Verdict:
+    """Returns a verdict with DAPO's reward: +1 if correct, and -1 if not."""
     return Verdict(1.0 if correct else -1.0, correct, answer=answer)

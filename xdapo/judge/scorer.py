@@ -1,4 +1,4 @@
-"""Gives a finished rollout its verdict: the judger's word, the cut-off rule and the penalty."""
+"""Gives a finished rollout its verdict: the judger's reward, plus bonus and length penalty."""
 
 import asyncio
 from collections import deque
@@ -12,11 +12,15 @@ from xdapo.judge.protocol import Judger
 from xdapo.types import Finish, Problem, Rollout, Verdict
 
 # The error rate is taken over this many calls, so that a few early errors stop nothing.
-_RATE_CALLS = 200
-_DECODED_AT_ONCE = 1024  # tokens; for so few, a hop to a thread costs more than it frees
+_ERROR_RATE_CALLS = 200
+_MAX_INLINE_TOKENS = 1024  # so few are decoded faster than a thread can take them over
 
 
 def overlong_penalty(config: Overlong | None, length: int, max_tokens: int) -> float:
+    """Returns DAPO's soft overlong penalty, which is zero or negative.
+
+    It grows linearly over the last `buffer_tokens` tokens before the limit.
+    """
     if config is None or config.buffer_tokens is None:
         return 0.0
     depth = (length - (max_tokens - config.buffer_tokens)) / config.buffer_tokens
@@ -24,6 +28,8 @@ def overlong_penalty(config: Overlong | None, length: int, max_tokens: int) -> f
 
 
 class Scorer:
+    """Judges finished rollouts, and stops the run if the judger fails on too many."""
+
     def __init__(
         self,
         judger: Judger,
@@ -37,40 +43,40 @@ class Scorer:
         self._response_text = response_text
         self._overlong = overlong
         self._max_tokens = max_tokens
-        self._recent: deque[str | None] = deque(maxlen=_RATE_CALLS)
+        self._last_calls: deque[str | None] = deque(maxlen=_ERROR_RATE_CALLS)  # each one's error
 
     async def __call__(self, problem: Problem, rollout: Rollout) -> None:
         """Sets the rollout's verdict or, if the judger fails on it, its error."""
         if rollout.finish is Finish.LENGTH and self._config.cut_off == "wrong":
-            verdict = self._judger.forfeit(problem)
+            verdict = self._judger.default_verdict(problem)
         else:
             try:
                 verdict = await self._judge(problem, rollout)
             except Exception as error:
                 rollout.error = describe(error)
-                self._recent.append(rollout.error)
+                self._last_calls.append(rollout.error)
                 self._check_error_rate()
                 return
-            self._recent.append(None)
+            self._last_calls.append(None)
         extras = {"progress": rollout.bonus} if rollout.bonus else {}
         if penalty := overlong_penalty(self._overlong, len(rollout.ids), self._max_tokens):
             extras["overlong"] = penalty
         if extras:
-            reward, parts = verdict.reward + sum(extras.values()), {**verdict.parts, **extras}
-            verdict = replace(verdict, reward=reward, parts=parts)
+            reward = verdict.reward + sum(extras.values())
+            verdict = replace(verdict, reward=reward, parts={**verdict.parts, **extras})
         rollout.verdict = verdict
 
     async def _judge(self, problem: Problem, rollout: Rollout) -> Verdict:
-        if len(rollout.ids) <= _DECODED_AT_ONCE:
+        if len(rollout.ids) <= _MAX_INLINE_TOKENS:
             text = self._response_text(rollout)
         else:
             text = await asyncio.to_thread(self._response_text, rollout)
         return await self._judger.judge(text, problem)
 
     def _check_error_rate(self) -> None:
-        errors = [error for error in self._recent if error]
-        if len(errors) > self._config.max_error_rate * _RATE_CALLS:
+        errors = [error for error in self._last_calls if error]
+        if len(errors) > self._config.max_error_rate * _ERROR_RATE_CALLS:
             raise RunError(
-                f"the judger failed on {len(errors)} of the last {len(self._recent)} responses, "
+                f"the judger failed on {len(errors)} of the last {len(self._last_calls)} responses, "
                 f"above judger.max_error_rate; first with {errors[0]}"
             )

@@ -10,6 +10,8 @@ import pytest
 from xdapo import Verdict
 from xdapo import config as c
 from xdapo.judge import judgers
+from xdapo.judge.math import judger as math_module
+from xdapo.judge.math.extract import last_number, stated_answer
 from xdapo.types import Problem
 
 TOWER = "\\boxed{9^{9^{9^9}}}"
@@ -58,7 +60,7 @@ async def test_a_workers_memory_is_bounded_and_running_out_is_an_error(math_judg
 
 
 async def test_a_huge_response_is_read_whole_and_not_by_the_launcher(math_judger, monkeypatch):
-    monkeypatch.delattr(judgers, "read_answer")
+    monkeypatch.delattr(math_module, "read_answer")
     judger, prose = math_judger(timeout_s=60), "And so on, é \ud800 \0. " * 500_000
     assert (await judger.judge(f"Answer: 7\n{prose}", SEVEN)).correct
     verdict = await judger.judge(f"\\boxed{{{prose}}}", SEVEN)
@@ -123,3 +125,23 @@ asyncio.run(main())
             return
     worker.kill()
     pytest.fail("the worker outlived its launcher")
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        "\\boxed{",
+        "{",
+        "}",
+        "Answer:",
+        "#### a",
+        "1,",
+        " ",
+        "\\boxed{1}",
+        "Answer: 1}\n",
+        "Answer: 1, \\boxed{1} or ",
+    ],
+)
+def test_a_huge_repetitive_response_is_still_read(piece):
+    text = piece * 100_000 + "\nAnswer: 7"
+    assert (stated_answer(text), last_number(text)) == ("7", "7")

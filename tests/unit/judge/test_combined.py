@@ -131,3 +131,10 @@ def test_a_config_says_whether_the_prompt_must_ask_for_an_answer_format():
     free = [c.MathJudger(extract="last_number"), c.SourceJudger(judgers={"a": style})]
     assert all(j.needs_stated_answer for j in (c.MathJudger(), c.StrictJudger(), BY_SOURCE))
     assert not any(j.needs_stated_answer for j in free)
+
+
+async def test_only_text_after_the_marker_counts():
+    config = c.MathJudger(after="</think>")
+    assert (await scored(config, "\\boxed{5}</think>Answer: 7")).verdict.correct
+    for text in ("<think>maybe \\boxed{7}", "\\boxed{7}</think>no idea"):
+        assert (await scored(config, text)).verdict == Verdict(-1.0, False, answer="")

@@ -1,0 +1,6 @@
+"""The judgers for maths, which compare the final answer of a response with a gold answer.
+
+Read `judger.py` first. It finds the answer (`extract.py`) and tries an exact comparison
+(`plain.py`). What needs algebra goes to a worker process (`symbolic.py`), which applies the rules
+of `equivalence.py`. `strict.py` stands apart: it is the DAPO paper's string match.
+"""

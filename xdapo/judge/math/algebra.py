@@ -1,10 +1,12 @@
-"""Compares two expressions with math-verify, less its rounding and its guesses.
+"""Compares two expressions with math-verify, but without its rounding and its guesses.
 
-This can take any time and memory, so only a worker process imports it.
+This can take any time and memory, so only a worker process imports it. sympy has no type
+annotations, so its expressions are `Any` here.
 """
 
 import operator
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from functools import lru_cache, reduce
 from random import Random
@@ -25,7 +27,7 @@ _NOT_MATHS = re.compile(rf"{WORD}[A-Za-z]{{2}}|[\d.] +[\d.]|\d_|[=<>'\"]|\\varia
 _MIXED_NUMBER = re.compile(r"(?<![\w.}])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar|dot) ?\{(\d+)\}")
 # What the library would drop or misread, spelt so that it does not.
-_MISREAD: tuple[tuple[str, Any], ...] = (
+_MISREAD: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"([\d.]+) ?°", r"(\1\\pi/180)"),
     (r"([\d.]+) ?%", r"(\1/100)"),
     (r"\^\{T\}", "^{(T)}"),  # as a transpose
@@ -35,14 +37,16 @@ _MISREAD: tuple[tuple[str, Any], ...] = (
 )
 _STEPPED = (sympy.Abs, sympy.floor, sympy.ceiling, sympy.Max, sympy.Min, sympy.Mod, sympy.sign)
 # Where two expressions are tried: each variable's size, and whether it may be negative.
-_PROBES = [(size, signed) for size in (1, 4, 30) for signed in (False, True, True)]
+_SAMPLE_RANGES = [(size, signed) for size in (1, 4, 30) for signed in (False, True, True)]
 _DIGITS = 120
-_DEEPEST = 10  # brackets within brackets; the parser's time grows steeply with them
+_MAX_NESTING = 10  # brackets within brackets; the parser's time grows steeply with them
 
 
 class _Converter(latex2sympy2._Latex2Sympy):
+    """latex2sympy2's parser, made exact and restricted to one expression."""
+
     def parse(self, latex_str: str) -> Any:
-        """One expression only, which spares the parser a slow search for sets and relations."""
+        """Parses a single expression, which spares a slow search for sets and relations."""
         parser = self.create_parser(latex_str)
         tree = parser.expr()
         if (token := parser.getCurrentToken()).type != token.EOF:
@@ -50,15 +54,16 @@ class _Converter(latex2sympy2._Latex2Sympy):
         return self.convert_expr(tree)
 
     def parse_number(self, text: str) -> Any:
-        """Exactly, and not through `sympify`, which evaluates its text."""
+        """Parses a number exactly, and not through `sympify`, which evaluates its text."""
         return sympy.Rational(*Fraction(text.replace(",", "")).as_integer_ratio())
 
     def convert_postfix_list(self, arr: list[Any], i: int = 0) -> Any:
-        """A product. The library takes `2(3)` for a mixed number, which makes it 5."""
+        """Multiplies adjacent factors. The library would read `2(3)` as the mixed number 5."""
         return reduce(operator.mul, map(self.convert_postfix, arr))
 
 
 def same_expression(answer: str, gold: str) -> bool:
+    """Returns whether two expressions, or two matrices, have the same value."""
     if (plainly := compare_plainly(answer, gold)) is not None:
         return plainly
     if _is_unfinished(answer, gold):
@@ -74,7 +79,10 @@ def same_expression(answer: str, gold: str) -> bool:
 
 
 def same_relation(answer: list[str], gold: list[str], *, is_directed: bool) -> bool:
-    """Whether one's left side less its right is a multiple of the other's."""
+    """Returns whether one relation's `left - right` is a multiple of the other's.
+
+    Each is given as its two sides. For an inequality (`is_directed`), the factor must be positive.
+    """
     if _is_unfinished("".join(answer), "".join(gold)):
         return False
     given, wanted = (_parse(f"({left})-({right})") for left, right in (answer, gold))
@@ -85,7 +93,10 @@ def same_relation(answer: list[str], gold: list[str], *, is_directed: bool) -> b
 
 
 def _is_unfinished(answer: str, gold: str) -> bool:
-    """Whether it leaves work to do that the gold does not, and so only restates the question."""
+    """Returns whether the answer leaves work to do, such as a sum, that the gold does not.
+
+    Such an answer may only restate the question.
+    """
     is_sprawling = len(answer) > 100 + 4 * len(gold)
     return is_sprawling or not set(_WORK.findall(answer)) <= set(_WORK.findall(gold))
 
@@ -95,8 +106,8 @@ def count_variables(*texts: str) -> int:
     return len({symbol for value in parsed for symbol in value.free_symbols})
 
 
-def forget() -> None:
-    """So that no verdict depends on the answers that came before it."""
+def clear_caches() -> None:
+    """Clears every cache, so that no verdict depends on the answers that came before it."""
     _parse.cache_clear()
     sympy.core.cache.clear_cache()
     sympy.core.random.seed(0)
@@ -104,9 +115,9 @@ def forget() -> None:
 
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> Any:
-    """An evaluated expression or matrix, or None."""
+    """Returns an evaluated expression or matrix, or None if the text is neither."""
     text = _REPEATING.sub(_spell_repeating, _MIXED_NUMBER.sub(_spell_mixed, text))
-    if not text or _NOT_MATHS.search(text) or nesting(text) > _DEEPEST:
+    if not text or _NOT_MATHS.search(text) or nesting(text) > _MAX_NESTING:
         return None
     text = text.replace(WORD, "")
     for pattern, replacement in _MISREAD:
@@ -135,18 +146,22 @@ def _spell_repeating(match: re.Match[str]) -> str:
 
 
 def _product_or_unknown(call: Any) -> Any:
-    """The library takes any `x(x + 1)` for a call."""
+    """Turns `x(x + 1)`, which the library reads as a call, into a product.
+
+    A real call, such as `f(x)`, becomes one unknown.
+    """
     if len(call.args) == 1 and call.name not in ("f", "g"):
         return _parse(call.name) * call.args[0]
     return sympy.Symbol(str(call.doit()), real=True)
 
 
 def _equal(given: Any, wanted: Any) -> bool:
+    """Compares two parsed expressions, numerically first and symbolically if that is not enough."""
     if given == wanted:
         return True
     if given.has(sympy.oo, -sympy.oo) or wanted.has(sympy.oo, -sympy.oo):
         return False
-    agreements = _probe(given, wanted)
+    agreements = _count_agreements(given, wanted)
     if agreements is None:
         return False
     # Smooth functions that agree to 100 digits at several points are one function.
@@ -155,15 +170,17 @@ def _equal(given: Any, wanted: Any) -> bool:
     return bool(verify(wanted, given, timeout_seconds=None))
 
 
-def _probe(given: Any, wanted: Any) -> int | None:
-    """At how many fixed points the two agree; None if they differ at one.
+def _count_agreements(given: Any, wanted: Any) -> int | None:
+    """Returns at how many fixed points two expressions agree, or None if they differ at one.
 
     math-verify alone rounds, and so takes 2^-70 for 2^-71.
     """
     variables = sorted(given.free_symbols | wanted.free_symbols, key=str)
-    terms, draw, agreements = sympy.Add.make_args(given - wanted), Random(0), 0
-    for size, signed in _PROBES if variables else _PROBES[:1]:
-        point = {v: sympy.Float(draw.uniform(-size * signed, size), 2 * _DIGITS) for v in variables}
+    terms, rng, agreements = sympy.Add.make_args(given - wanted), Random(0), 0
+    ranges = _SAMPLE_RANGES if variables else _SAMPLE_RANGES[:1]
+    for size, is_signed in ranges:
+        low = -size if is_signed else 0
+        point = {v: sympy.Float(rng.uniform(low, size), 2 * _DIGITS) for v in variables}
         values = [term.evalf(_DIGITS, subs=point) for term in terms]
         if not all(value.is_number and value.is_finite for value in values):
             continue

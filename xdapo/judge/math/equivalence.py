@@ -1,6 +1,7 @@
-"""Whether an answer says what the gold says: item by item, down to single expressions.
+"""Decides whether an answer says what the gold says, item by item, down to single expressions.
 
-Arguments are always (answer, gold), since some rules are not symmetric.
+Arguments are always (answer, gold), since some rules are not symmetric. In locals, `given` is a
+piece of the answer, and `wanted` the same piece of the gold.
 """
 
 import math
@@ -21,9 +22,8 @@ _CLOCK = re.compile(r"(?:[01]?\d|2[0-4])(?: ?: ?[0-5]\d){1,2}")
 _MATRIX = re.compile(
     r"[(\[]? ?\\begin\{([pb]?matrix|array)\}(?:\{[lcr]+\})?(.*)\\end\{\1\} ?[)\]]?"
 )
-_NAMES = re.compile(
-    rf"{NAME}(?: ?(?:[-+/]|\\cdot|\\times)? ?{NAME}){{0,5}}"
-)  # the `m + n` asked for
+# The `m + n` that a question asks for.
+_NAMES = re.compile(rf"{NAME}(?: ?(?:[-+/]|\\cdot|\\times)? ?{NAME}){{0,5}}")
 _CALL = re.compile(r"(.+)\(([a-z](?:,[a-z])*)\)")
 _KIND = r"(?:(?:arbitrary|real|positive|natural|integer|constant|number)s? ?)"
 # The ways of saying that a letter is free, such as `for all x` or `, k ∈ Z`.
@@ -34,6 +34,7 @@ _FREE_LETTER = re.compile(
 
 
 def equivalent(answer: str, gold: str) -> bool:
+    """Returns whether a tidied answer equals the tidied gold. It may take any time."""
     # A gold has one reading, or its groups of digits would pass for it.
     answer, gold = normalise(answer), join_thousands(normalise(gold), if_in_doubt=True)
     readings = dict.fromkeys(join_thousands(answer, if_in_doubt=joins) for joins in (True, False))
@@ -41,6 +42,7 @@ def equivalent(answer: str, gold: str) -> bool:
 
 
 def _same_answer(answer: str, gold: str) -> bool:
+    """Compares two normalised answers, each of which may be a list with a stated domain."""
     if wording(answer) == wording(gold):
         return bool(wording(gold))
     (answer, given_domain), (gold, domain) = _split_domain(answer), _split_domain(gold)
@@ -55,7 +57,7 @@ def _same_answer(answer: str, gold: str) -> bool:
 
 
 def _split_domain(text: str) -> tuple[str, str]:
-    """Parts `f(x) = x + c` from `, where c is an integer`."""
+    """Splits `f(x) = x + c` from `, where c is an integer`, and names that domain."""
     found = _FREE_LETTER.search(text.replace(WORD, ""))
     if not found or not _has_letter(found.string[: found.start()], found[1]):
         return text, ""
@@ -72,10 +74,12 @@ def _has_letter(text: str, letter: str) -> bool:
 
 
 def _rename(text: str, letters: dict[str, str]) -> str:
+    """Replaces single-letter variables, and leaves commands and words alone."""
     return re.sub(rf"[\\{WORD}][A-Za-z]+|[A-Za-z]{{4,}}|.", lambda m: letters.get(m[0], m[0]), text)
 
 
 def _same_list(answer: list[Item], gold: list[Item], is_set: bool) -> bool:
+    """Compares two lists of items, in any order unless only order says which is which."""
     if len(answer) != len(gold):
         is_respelt = len({item.value for item in answer if not item.name}) == len(answer)
         if len(gold) == 1 and is_respelt and all(_same_item(item, gold[0]) for item in answer):
@@ -94,17 +98,17 @@ def _same_list(answer: list[Item], gold: list[Item], is_set: bool) -> bool:
 
 
 def _in_any_order(answer: Sequence[T], gold: Sequence[T], same: Callable[[T, T], bool]) -> bool:
-    left = list(answer)
+    unmatched = list(answer)
     for wanted in gold:
-        found = next((index for index, item in enumerate(left) if same(item, wanted)), None)
+        found = next((index for index, item in enumerate(unmatched) if same(item, wanted)), None)
         if found is None:
             return False
-        del left[found]
-    return not left
+        del unmatched[found]
+    return not unmatched
 
 
 def _as_tuple(items: list[Item], other: Item) -> str | None:
-    """`x = 1, y = 2` or `1, 2, 3` as the tuple that `other` may be."""
+    """Writes `x = 1, y = 2` or `1, 2, 3` as a tuple, or returns None if `other` cannot be it."""
     if any(item.is_range for item in (*items, other)) or not enclosed(other.value)[0]:
         return None
     names, values = [item.name for item in items], [item.value for item in items]
@@ -123,6 +127,7 @@ def _as_tuple(items: list[Item], other: Item) -> str | None:
 
 
 def _same_item(answer: Item, gold: Item) -> bool:
+    """Compares two items by value if their names agree, or else as equations."""
     value, names = answer.value, {answer.name, gold.name}
     given_call, call = _CALL.fullmatch(answer.name), _CALL.fullmatch(gold.name)
     if given_call and call and given_call[1] == call[1] and len(given_call[2]) == len(call[2]):
@@ -139,7 +144,7 @@ def _same_item(answer: Item, gold: Item) -> bool:
 
 
 def _same_relation(answer: str, gold: Item) -> bool:
-    """Equations and inequalities, whatever side their terms are on."""
+    """Compares equations or inequalities, whichever side their terms are on."""
     if gold.name and algebra.count_variables(*split(gold.written, "[=<>≤≥≠]")) < 2:
         return False  # `2x = 10` is the question to which `x = 5` is the answer
     (given, given_signs), (wanted, signs) = ascending(answer), ascending(gold.written)
@@ -155,6 +160,7 @@ def _same_relation(answer: str, gold: Item) -> bool:
 
 
 def _same_value(answer: str, gold: str) -> bool:
+    """Compares two values without names: choices, bracketed structures or quantities."""
     if wording(answer) == wording(gold):
         return bool(wording(gold))
     answer, gold = (re.sub(r"(?<=\S) ?≈ ?-?\d+\.\d+$", "", text) for text in (answer, gold))
@@ -172,7 +178,7 @@ def _same_value(answer: str, gold: str) -> bool:
 
 
 def _same_choice(answer: str, gold: str) -> bool | None:
-    """`C`, `(C)` and `(C) 12`. None if neither is a choice."""
+    """Compares multiple-choice answers such as `C` and `(C) 12`, or returns None for others."""
     given, wanted = (_CHOICE.fullmatch(text.replace(WORD, "").strip()) for text in (answer, gold))
     if given and given[3]:
         words = re.findall("[A-Za-z]+", given[3])
@@ -189,7 +195,7 @@ def _same_choice(answer: str, gold: str) -> bool | None:
 
 
 def _same_brackets(answer: str, gold: str) -> bool | None:
-    """Matrices, tuples, intervals and sets within lists. None if neither is one."""
+    """Compares matrices, tuples, intervals and nested sets, or returns None for others."""
     given_rows, rows = _rows(answer), _rows(gold)
     if given_rows and rows:
         shapes = [[len(row) for row in matrix] for matrix in (given_rows, rows)]
@@ -210,6 +216,7 @@ def _same_brackets(answer: str, gold: str) -> bool | None:
 
 
 def _rows(text: str) -> list[list[str]]:
+    """Returns the cells of a LaTeX matrix by row, or no rows if the text is not one."""
     matrix = _MATRIX.fullmatch(text)
     if not matrix or "\\begin" in matrix[2]:
         return []
@@ -217,6 +224,7 @@ def _rows(text: str) -> list[list[str]]:
 
 
 def _members(text: str, rows: list[list[str]]) -> tuple[str, list[str]]:
+    """Returns the brackets and members of a tuple, a set or a matrix, or else `("", [])`."""
     if rows:
         lines = [row[0] if len(row) == 1 else f"({','.join(row)})" for row in rows]
         return "()", rows[0] if len(rows) == 1 else lines
@@ -226,7 +234,7 @@ def _members(text: str, rows: list[list[str]]) -> tuple[str, list[str]]:
 
 
 def _same_quantity(answer: str, gold: str) -> bool:
-    """A unit may be left out, but two units must agree."""
+    """Compares numbers with units. A unit may be left out, but two units must agree."""
     (given, given_unit), (wanted, unit) = split_unit(answer), split_unit(gold)
     if ":" in given + wanted and {given_unit, unit} & {"am", "pm"}:
         return len({given_unit, unit} - {""}) == 1 and _same_time(given, wanted)
@@ -249,13 +257,16 @@ def _same_time(answer: str, gold: str) -> bool:
 
 
 def _is_lowest_ratio(clock: str) -> bool:
-    """A gold ratio is in lowest terms, so `15:16` may be one, and `12:30` and `1:05` are times."""
+    """Returns whether a gold that looks like a time of day could be a ratio.
+
+    A gold ratio is in lowest terms, so `15:16` may be one, and `12:30` and `1:05` are times.
+    """
     terms = split(clock, ":")
     return math.gcd(*map(int, terms)) == 1 and not any(term.startswith("0") for term in terms)
 
 
 def _same_number(answer: str, gold: str) -> bool:
-    """Times of day, ratios and expressions."""
+    """Compares times of day, ratios and expressions, none of which has a unit."""
     if wording(answer) == wording(gold):
         return True
     if _CLOCK.fullmatch(gold) and (_CLOCK.fullmatch(answer) or not _is_lowest_ratio(gold)):

@@ -3,13 +3,11 @@
 import re
 from typing import NamedTuple
 
+from xdapo.judge.math.boxes import BRACE, find_boxes
 from xdapo.judge.math.plain import LATEX_TEXT, LONGEST_ANSWER, plain_digits, tidy
 from xdapo.judge.math.units import is_meaningful
 
 # Patterns that scan a whole response start with a literal, which `re` finds many times faster.
-_BOX = re.compile(r"\\(?:boxed|fbox)\s{0,4}\{")
-_BRACE = re.compile(r"\\[\\{}]|\{|\}")
-_BOX_OR_BRACE = re.compile(f"{_BOX.pattern}|{_BRACE.pattern}")
 _LABEL = re.compile(r"[Aa](?i:nswer(?<![a-z]answer)(?: is)?)[*_} \t]{0,6}[:\uff1a]")
 _IN_PASSING = re.compile(r"(?i:\b(?:the|this|my|our|your)) answer\W*\Z")  # "check the answer:"
 _CHECKING = re.compile(r"(?i:(?:check|verify|confirm|test)(?:ing)? \w+ (?:final )?answer)\W*\Z")
@@ -40,21 +38,27 @@ _NUMBER = re.compile(
 
 
 class _Statement(NamedTuple):
+    """A place where a response states an answer: a box, an `Answer:` label or a `####` line."""
+
     start: int
     end: int
     answer: str
 
 
 def read_answer(response: str, extract: str) -> str:
-    """The answer, tidied; empty if there is none, and cut short if it is too long to be one."""
-    answer = (stated_answer if extract == "stated" else last_number)(response) or ""
+    """Returns a response's tidied answer, or "" if it has none.
+
+    `extract` is "stated" or "last_number". Text too long to be an answer is cut short.
+    """
+    find_answer = stated_answer if extract == "stated" else last_number
+    answer = find_answer(response) or ""
     if len(answer) <= 2 * LONGEST_ANSWER:
         answer = tidy(answer)
     return answer if len(answer) <= LONGEST_ANSWER else answer[:LONGEST_ANSWER] + "..."
 
 
 def stated_answer(text: str) -> str | None:
-    """The last of `\\boxed{x}`, `Answer: x` and `#### x`."""
+    """Returns the x of the last `\\boxed{x}`, `Answer: x` or `#### x`, or else None."""
     labels = _labels(text)[-2:]
     found = list(labels)
     if "####" in text and (hashes := _last_hashes(text)):
@@ -72,12 +76,13 @@ def stated_answer(text: str) -> str | None:
 
 
 def last_number(text: str) -> str | None:
+    """Returns the last integer, decimal or simple fraction in a text, or else None."""
     numbers = _NUMBER.findall(plain_digits(text))
     return numbers[-1].replace("$", "") if numbers else None
 
 
 def _is_qualified(text: str, box: _Statement, label: _Statement) -> bool:
-    """Whether a label's sentence denies its box, or sets other guesses beside it."""
+    """Returns whether a label's sentence denies its box, or sets other guesses beside it."""
     sides = _LABEL.sub("", text[label.start : box.start], count=1), text[box.end : label.end]
     before, after = (" ".join(_MARKUP.sub(" ", side).split()) for side in sides)
     for side, nearest in ((before, -1), (after, 0)):
@@ -91,7 +96,7 @@ def _is_qualified(text: str, box: _Statement, label: _Statement) -> bool:
 
 
 def _neighbours(before: str, after: str) -> list[str]:
-    """What would come just before and after a box, if it were an item of a list."""
+    """Returns the items just before and after a box, were it an item of a list."""
     earlier, later = _LIST_SEPARATOR.split(before), _LIST_SEPARATOR.split(after)
     if not re.fullmatch(r"[\d. ]*", earlier[-1]):  # the box ends a clause, as in `so x =`
         earlier = []
@@ -103,7 +108,7 @@ def _neighbours(before: str, after: str) -> list[str]:
 
 
 def _repeats(sentence: str, answer: str) -> bool:
-    """Whether it only puts a number that was already stated into words."""
+    """Returns whether a sentence only puts an already stated number into words."""
     if max(len(sentence), len(answer)) > _NEAR or not _WORD.search(sentence):
         return False
     sentence, answer = (
@@ -115,7 +120,7 @@ def _repeats(sentence: str, answer: str) -> bool:
 
 
 def _is_neutral(word: str) -> bool:
-    """Whether it leaves the value of a number beside it alone."""
+    """Returns whether a word leaves the value of a number beside it unchanged."""
     if word in ("a", "A", "I", "is"):
         return True
     is_word = re.fullmatch(r"[A-Za-z]{2,}(?:'s)?", word) and word not in ("squared", "cubed", "pi")
@@ -123,63 +128,50 @@ def _is_neutral(word: str) -> bool:
 
 
 def _without_label(content: str) -> str:
+    """Removes a label from the start of a box's content, as in `\\boxed{Answer: 5}`."""
     label = _OPENING_LABEL.match(content)
     return _without_stray_braces(content[label.end() :]) if label else content
 
 
 def _without_stray_braces(answer: str) -> str:
-    """Less those that close a group around its label, as in `\\text{Answer: 5}`."""
+    """Removes the braces that close a group around the label, as in `\\text{Answer: 5}`."""
     depth = 0
 
-    def kept(token: re.Match[str]) -> str:
+    def blank_if_stray(token: re.Match[str]) -> str:
         nonlocal depth
-        if token[0] == "}" and not depth:
-            return " "
-        depth += (token[0] == "{") - (token[0] == "}")
+        if token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            if not depth:
+                return " "
+            depth -= 1
         return token[0]
 
-    return (_BRACE.sub(kept, answer) if "}" in answer else answer).strip()
+    if "}" in answer:
+        answer = BRACE.sub(blank_if_stray, answer)
+    return answer.strip()
 
 
 def _last_boxes(text: str) -> _Statement | None:
-    """Boxes side by side are one answer, so that a row of guesses is not taken for its last."""
-    boxes = _closed_boxes(text)
+    """Returns the answer in the last box, joined with those of the boxes right beside it.
+
+    Otherwise a row of guesses would be taken for its last one.
+    """
+    boxes = find_boxes(text)
     if not boxes:
         return None
-    row = [boxes.pop()]
-    while boxes and boxes[-1][2] <= row[-1][0]:
-        if not _BETWEEN_GUESSES.fullmatch(text, boxes[-1][2], row[-1][0]):
+    row = [boxes.pop()]  # from right to left
+    while boxes and boxes[-1].end <= row[-1].start:
+        if not _BETWEEN_GUESSES.fullmatch(text, boxes[-1].end, row[-1].start):
             break
         row.append(boxes.pop())
-    contents = (_without_label(text[start : end - 1].strip()) for _, start, end in reversed(row))
+    contents = (_without_label(box.content(text)) for box in reversed(row))
     answer = ", ".join(filter(None, dict.fromkeys(contents)))
-    return _Statement(row[-1][0], row[0][2], answer) if answer else None
-
-
-def _closed_boxes(text: str) -> list[tuple[int, int, int]]:
-    """Where each starts, its content starts, and it ends."""
-    boxes: list[tuple[int, int, int]] = []
-    opened: list[tuple[int, tuple[int, int]]] = []  # each open box's depth and span
-    position = 0
-    while first := _BOX.search(text, position):
-        depth, position = 0, len(text)
-        for token in _BOX_OR_BRACE.finditer(text, first.start()):
-            if token[0] == "}":
-                depth -= 1
-                if opened[-1][0] == depth:
-                    boxes.append((*opened.pop()[1], token.end()))
-                if not opened:
-                    position = token.end()
-                    break
-            elif len(token[0]) != 2:  # not an escaped character
-                if token[0] != "{":
-                    opened.append((depth, token.span()))
-                depth += 1
-    return boxes
+    return _Statement(row[-1].start, row[0].end, answer) if answer else None
 
 
 def _labels(text: str) -> list[_Statement]:
-    """A label's answer is the rest of its sentence, further labels included."""
+    """Returns every `Answer: x`, where x is the rest of the sentence, further labels included."""
     labels, position = [], 0
     while label := _LABEL.search(text, position):
         lead_in = _LEAD_IN.match(text, label.end())
@@ -197,7 +189,7 @@ def _labels(text: str) -> list[_Statement]:
 
 
 def _is_in_passing(text: str, label: re.Match[str], answer: str) -> bool:
-    """Whether prose follows "the answer:", or a calculation follows "check the answer:"."""
+    """Returns whether prose follows "the answer:", or a calculation "check the answer:"."""
     phrase = text[max(label.start() - 24, 0) : label.end()]
     if _CHECKING.search(phrase) and "=" in answer:
         return True
@@ -205,6 +197,7 @@ def _is_in_passing(text: str, label: re.Match[str], answer: str) -> bool:
 
 
 def _last_hashes(text: str) -> _Statement | None:
+    """Returns the last `#### x` that is GSM8K's form of answer, and not a Markdown heading."""
     for match in reversed(list(_HASHES.finditer(text))):
         answer = match[1].strip()
         is_heading = _has_words(answer) or _NUMBERED_HEADING.match(answer)
@@ -214,5 +207,6 @@ def _last_hashes(text: str) -> _Statement | None:
 
 
 def _has_words(answer: str) -> bool:
+    """Returns whether an answer holds words, of any script, outside `\\text{...}`."""
     maths = LATEX_TEXT.sub("", answer)
     return bool(_WORD.search(maths)) or any(c.isalpha() and c > "\u0400" for c in maths)

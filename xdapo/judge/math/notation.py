@@ -96,6 +96,7 @@ _REWRITES = [
 
 
 def normalise(text: str) -> str:
+    """Rewrites LaTeX, Unicode and ASCII maths in the one spelling that the rules expect."""
     if "\\begin" not in text:  # with no rows to end, `\\frac` was escaped once too often
         text = re.sub(r"\\\\(?=[A-Za-z]{2})", r"\\", text)
     text = _SUPERSCRIPTS.sub(lambda run: f"^{{{run[0]}}}", text)
@@ -122,11 +123,12 @@ def _spell_command(match: re.Match[str]) -> str:
 
 
 def _mark_words(match: re.Match[str]) -> str:
+    """Unwraps a `\\text{...}`, and puts the `WORD` mark before each of its words."""
     return " " + re.sub(rf"(?<![\\{WORD}A-Za-z])(?=[A-Za-z])", WORD, match[1]) + " "
 
 
 def is_pronounceable(letters: str) -> bool:
-    """Whether letters on their own make a word, as `odd` does and `mn`, `xy` and `cba` do not."""
+    """Returns whether letters make a word, as `odd` does and `mn`, `xy` and `cba` do not."""
     lower = letters.lower()
     if len(lower) < 3:
         return lower in ("no", "on", "up")
@@ -137,7 +139,7 @@ def is_pronounceable(letters: str) -> bool:
 
 
 def wording(text: str) -> str:
-    """Equal for texts that differ only in spacing, full stops after letters or a word's case."""
+    """Returns a key for comparing texts that ignores spacing, words' case and full stops."""
     text = re.sub(r"(?<=[A-Za-z])\.(?!\d)", "", text.replace(WORD, "")).strip()
     is_phrase = re.fullmatch("[A-Za-z ]+", text) and any(map(is_pronounceable, text.split()))
     if is_phrase or re.fullmatch(r".*\d *(?i:[ap]m)", text):
@@ -147,7 +149,7 @@ def wording(text: str) -> str:
 
 
 def outline(text: str) -> str:
-    """The text with everything inside brackets blanked, at the same length."""
+    """Returns the text at the same length, with every character inside brackets made a NUL."""
     pieces, depth, position = [], 0, 0
     for bracket in _BRACKET.finditer(text):
         between = text[position : bracket.start()]
@@ -160,19 +162,24 @@ def outline(text: str) -> str:
 
 
 def nesting(text: str) -> int:
+    """Returns the greatest depth of brackets in a text."""
     steps = (1 if bracket[1] else -1 for bracket in _BRACKET.finditer(text))
     return max(accumulate(steps, lambda depth, step: max(depth + step, 0), initial=0))
 
 
 def split(text: str, separator: str) -> list[str]:
-    """At each match of a pattern that is outside all brackets."""
+    """Splits a text at each match of the pattern `separator` that is outside all brackets."""
     spans = [match.span() for match in re.finditer(separator, outline(text))]
-    starts, ends = [0, *(end for _, end in spans)], [*(start for start, _ in spans), len(text)]
+    starts = [0, *(end for _, end in spans)]
+    ends = [*(start for start, _ in spans), len(text)]
     return [text[start:end].strip() for start, end in zip(starts, ends, strict=True)]
 
 
 def enclosed(text: str) -> tuple[str, str]:
-    """The brackets around the whole text, such as `[)`, and what they hold; or no brackets."""
+    """Returns the brackets around the whole text, such as "[)", and what they hold.
+
+    A text that has none gives `("", text)`.
+    """
     if match := re.fullmatch(r"(\\\{|[(\[{])\0*(\\\}|[)\]}])", outline(text)):
         return (match[1] + match[2]).replace("\\", ""), text[match.end(1) : match.start(2)].strip()
     return "", text

@@ -22,12 +22,12 @@ _SPACED_NUMBERS = re.compile(r"-?[\d.]+(?: +[\d.]+)+")
 
 
 def plain_digits(text: str) -> str:
-    """With LaTeX's thousands separator and Unicode's minus sign in ASCII."""
+    """Rewrites LaTeX's thousands separator and Unicode's minus sign in ASCII."""
     return text.replace("{,}", ",").replace("\u2212", "-")
 
 
 def tidy(answer: str) -> str:
-    """Without Markdown, maths delimiters, currency signs and a closing full stop."""
+    """Strips Markdown, maths delimiters, currency signs and a closing full stop from an answer."""
     if _DECIMAL.fullmatch(answer):
         return answer
     answer = _DECORATION.sub("", plain_digits(answer)).replace("\\,", " ")
@@ -50,6 +50,7 @@ def _is_balanced(text: str) -> bool:
 
 
 def plain_number(answer: str) -> Fraction | int | None:
+    """Returns the exact value of an integer, a decimal or a simple fraction, or else None."""
     if len(answer) > LONGEST_ANSWER:
         return None
     if answer.isascii() and answer.isdigit():  # by far the commonest
@@ -65,7 +66,7 @@ def plain_number(answer: str) -> Fraction | int | None:
 
 
 def compare_plainly(answer: str, gold: str) -> bool | None:
-    """Whether two tidied answers are equal; None if that takes algebra."""
+    """Returns whether two tidied answers are equal, or None if deciding that takes algebra."""
     if not 0 < len(answer) <= LONGEST_ANSWER:
         return False
     if answer == gold:

@@ -5,7 +5,7 @@ import re
 from xdapo.judge.protocol import Judger, right_or_wrong
 from xdapo.types import Problem, Verdict
 
-_TAIL = 300  # characters
+_TAIL_CHARACTERS = 300
 _ANSWER_LINE = re.compile(r"answer\s*:\s*(.+)", re.IGNORECASE)
 _UNITS = (
     r"square ways integers dollars mph inches hours km units \ldots sue points feet minutes digits "
@@ -28,6 +28,8 @@ _EDITS = {
 
 
 class StrictJudger(Judger):
+    """Compares the last `Answer: x` line with the gold, as normalised strings."""
+
     def accepts(self, problem: Problem) -> bool:
         gold = _canonical(problem.answer)
         return bool(gold) and _read(f"Answer: {problem.answer}") == gold
@@ -38,11 +40,13 @@ class StrictJudger(Judger):
 
 
 def _read(response: str) -> str:
-    lines = _ANSWER_LINE.findall(response[-_TAIL:])
+    """Returns the normalised answer of the last `Answer:` line near the end, or ""."""
+    lines = _ANSWER_LINE.findall(response[-_TAIL_CHARACTERS:])
     return _canonical(lines[-1]) if lines else ""
 
 
 def _canonical(text: str) -> str:
+    """Normalises an answer as the paper's code does."""
     text = text.rpartition("=")[2]
     for old, new in _EDITS.items():
         text = text.replace(old, new)
@@ -50,6 +54,7 @@ def _canonical(text: str) -> str:
         text = maths[0]
     for command in ("text", "textbf", "overline"):
         text = re.sub(rf"\\{command}\{{(.*?)\}}", r"\1", text)
+    # Not `find_boxes`: the paper's pattern runs to the last brace, whether or not it is the box's.
     text = re.sub(r"\\boxed\{(.*)\}", r"\1", text)
     text = re.sub(r"(?<=frac)([^{])(.)", r"{\1}{\2}", text)
     text = re.sub(r"(?<=sqrt)[^{]", r"{\g<0>}", text).replace("$", "")

@@ -33,6 +33,8 @@ _MOST_SIGNS = 4
 
 
 class Item(NamedTuple):
+    """One member of an answer's list, such as the `x = 2` of `x = 2 or x = 3`."""
+
     value: str
     name: str = ""  # the `x` of `x = 2`, `x ∈ [0, 1]` or `x < 2`
     written: str = ""  # name and all, for comparing it as an equation or inequality
@@ -40,7 +42,11 @@ class Item(NamedTuple):
 
 
 def join_thousands(text: str, *, if_in_doubt: bool) -> str:
-    """`1,000` is one number anywhere. `1,200` may be two, and within brackets it is."""
+    """Removes the commas that separate thousands.
+
+    `1,000` is one number anywhere. `1,200` is two within brackets, and elsewhere it is one only
+    with `if_in_doubt`.
+    """
     outer = outline(text)
 
     def joined(number: re.Match[str]) -> str:
@@ -51,6 +57,7 @@ def join_thousands(text: str, *, if_in_doubt: bool) -> str:
 
 
 def read_items(text: str) -> list[Item]:
+    """Splits an answer into its items. Sets and `±` are expanded, and inequalities made ranges."""
     if system := _SYSTEM.fullmatch(text):
         text = ",".join(filter(None, split(system[1], r"\\\\")))
     rows = [split(row, ",") for row in split(text, ";")]
@@ -64,6 +71,7 @@ def read_items(text: str) -> list[Item]:
 
 
 def _read_part(text: str, *, is_alone: bool) -> Iterator[Item]:
+    """Yields the items of the text between two separators. `is_alone`: there is no other part."""
     name, value = _split_name(text)
     pieces = split(value, "\N{UNION}")
     for piece in pieces:
@@ -73,8 +81,8 @@ def _read_part(text: str, *, is_alone: bool) -> Iterator[Item]:
             yield from (i._replace(name=name) for i in read_items(condition.strip()))
         elif brackets == "{}" and inner and (is_alone or len(pieces) > 1):
             for member in split(inner, ","):
-                own_name, member = _split_name(member)
-                yield from (Item(signed, own_name or name) for signed in _with_each_sign(member))
+                member_name, member = _split_name(member)
+                yield from (Item(signed, member_name or name) for signed in _with_each_sign(member))
         elif ranges := _ranges(piece, name):
             yield from (item._replace(written=text if len(ranges) == 1 else "") for item in ranges)
         else:
@@ -85,6 +93,7 @@ def _read_part(text: str, *, is_alone: bool) -> Iterator[Item]:
 
 
 def _split_name(text: str) -> tuple[str, str]:
+    """Splits `x = 2` or `area is 2` into a name and a value. With no name, the first is ""."""
     if label := _LABEL.fullmatch(text):
         return re.sub(f"[ {WORD}]", "", label[1]), label[2]
     if label := _WORDED_LABEL.fullmatch(text):
@@ -95,7 +104,7 @@ def _split_name(text: str) -> tuple[str, str]:
 
 
 def _with_each_sign(text: str) -> list[str]:
-    """Signs vary independently, unless a `∓` ties them together."""
+    """Expands each `±`. The signs vary independently, unless a `∓` ties them together."""
     if "∓" in text:
         return [text.replace("±", one).replace("∓", other) for one, other in ("+-", "-+")]
     first, *others = text.split("±")
@@ -108,7 +117,7 @@ def _with_each_sign(text: str) -> list[str]:
 
 
 def _ranges(text: str, name: str) -> list[Item]:
-    """The intervals that an inequality in one variable, or a set of reals by name, stands for."""
+    """Returns the intervals of an inequality in one variable, or of a named set of reals."""
     if _ALL_REALS.fullmatch(text.replace(WORD, "")):
         return [_interval(name)]
     if hole := _ALL_BUT_ONE.fullmatch(text):
@@ -127,12 +136,13 @@ def _ranges(text: str, name: str) -> list[Item]:
 
 
 def _interval(name: str, low: str = r"-\infty", high: str = r"\infty", signs: str = "<<") -> Item:
-    opening, closing = "[" if signs[0] == "≤" else "(", "]" if signs[1] == "≤" else ")"
+    opening = "[" if signs[0] == "≤" else "("
+    closing = "]" if signs[1] == "≤" else ")"
     return Item(f"{opening}{low},{high}{closing}", re.sub(f"[ {WORD}]", "", name), is_range=True)
 
 
 def ascending(text: str) -> tuple[list[str], str]:
-    """The sides and signs of an inequality, turned so that `a > b` reads `b < a`."""
+    """Returns the sides and signs of an inequality, turned so that `a > b` reads `b < a`."""
     sides, signs = split(text, RELATION), "".join(re.findall(RELATION, outline(text)))
     if re.fullmatch("[>≥]+", signs):
         return sides[::-1], signs[::-1].replace(">", "<").replace("≥", "≤")
@@ -140,7 +150,7 @@ def ascending(text: str) -> tuple[list[str], str]:
 
 
 def _intersected(one: Item, other: Item) -> list[Item]:
-    """`x > 1 and x < 2` is one interval."""
+    """Merges `x > 1 and x < 2` into one interval. Other pairs are returned as they are."""
     for lower, upper in ((one, other), (other, one)):
         start, end = lower.value.removesuffix(r",\infty)"), upper.value.removeprefix(r"(-\infty,")
         if start != lower.value and end != upper.value and one.name and one.name == other.name:
@@ -149,7 +159,7 @@ def _intersected(one: Item, other: Item) -> list[Item]:
 
 
 def _solutions(items: list[Item]) -> list[Item]:
-    """`x=1, y=2 or x=3, y=4` is two pairs, whose halves cannot be exchanged."""
+    """Groups `x=1, y=2 or x=3, y=4` into two pairs, so that their halves cannot be swapped."""
     names = sorted({item.name for item in items})
     if not 1 < len(names) < len(items) or "" in names:
         return items

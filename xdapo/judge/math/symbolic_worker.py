@@ -1,7 +1,7 @@
-"""The process that judges what may take any time: algebra, and reading a huge response.
+"""The worker process for what may take any time: algebra, and reading a huge response.
 
-In come JSON lines: the text in pieces, then [gold, extract, deadline]. Out goes
-[answer, correct], or null if memory ran out.
+It reads JSON lines: the text in chunks, then [gold, extract, deadline]. It replies with [answer,
+correct], or null if memory ran out. Its first line, a null, says that it is ready.
 """
 
 import ctypes
@@ -27,6 +27,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def confine() -> None:
+    """Stops sympy from running text as code, caps memory, and ties this process to its parent."""
     # `sympify`, `S`, `Number` and `parse_expr` all run a string through this one function.
     sympy_parser.eval_expr = _refuse_to_evaluate
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -46,7 +47,7 @@ def _judge(text: str, gold: str, extract: str | None) -> tuple[str, bool]:
     answer = read_answer(text, extract) if extract else text
     if (plainly := compare_plainly(answer, gold)) is not None:
         return answer, plainly
-    algebra.forget()
+    algebra.clear_caches()
     try:
         return answer, equivalent(answer, gold)
     except MemoryError:
@@ -57,24 +58,24 @@ def _judge(text: str, gold: str, extract: str | None) -> tuple[str, bool]:
 
 def main() -> None:
     logging.disable()
-    observations, sys.stdout = sys.stdout, sys.stderr
+    replies, sys.stdout = sys.stdout, sys.stderr
     confine()
     equivalent("\\frac{|x|}{2} + |x|", "|3x/2|")  # the first call is slow: not within a deadline
-    print("null", file=observations, flush=True)
-    pieces: list[str] = []
+    print("null", file=replies, flush=True)
+    chunks: list[str] = []
     for line in sys.stdin:
         if isinstance(message := json.loads(line), str):
-            pieces.append(message)
+            chunks.append(message)
             continue
         gold, extract, deadline_s = message
         signal.alarm(math.ceil(deadline_s) + 2)  # where no signal tells of the parent's death
         try:
-            reply = _judge("".join(pieces), gold, extract)
+            reply = _judge("".join(chunks), gold, extract)
         except MemoryError:
             reply = None
         signal.alarm(0)
-        pieces.clear()
-        print(json.dumps(reply), file=observations, flush=True)
+        chunks.clear()
+        print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Parts a value from its unit: `5 cm`, `30°`, `12 apples`, `3rd`, or a base as in `101_2`."""
+"""Splits a value from its unit: `5 cm`, `30°`, `12 apples`, `3rd`, or a base as in `101_2`."""
 
 import re
 from string import ascii_lowercase
@@ -56,7 +56,7 @@ _BASE = re.compile(r"([\dA-F]*\d[\dA-F]*)(_\{\d+\})")
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    """The value, and its unit in a standard spelling, which is empty if it has none."""
+    """Returns the value, and its unit in a standard spelling or "" if it has none."""
     if base := _BASE.fullmatch(text):
         return base[1], base[2]
     match = _UNIT.fullmatch(_BRACKETED_UNIT.sub(r" \1", text))
@@ -65,17 +65,18 @@ def split_unit(text: str) -> tuple[str, str]:
     if match[2] == "°" and re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", match[1]):
         return text, ""  # the degrees of `\sin 30°` are the angle's
     unit = f"{match[2] or ''} {match[3]}".replace(WORD, "").replace(".", "").lower()
-    terms = [_standard(term) for term in re.findall(r"[^\W\d]+|[%°/23]", unit)]
+    terms = [_standard_spelling(term) for term in re.findall(r"[^\W\d]+|[%°/23]", unit)]
     powers = [term for term in terms if term.isdigit()]  # last, so that `square m` is `m^2`
     return match[1], " ".join([term for term in terms if term not in powers] + powers)
 
 
 def is_meaningful(word: str) -> bool:
+    """Returns whether a word changes or hedges a value, as "half", "not" and "or" do."""
     return bool(_MEANINGFUL.fullmatch(word.replace(WORD, "").lower()))
 
 
 def is_word(letters: str) -> bool:
-    """Whether a run of letters is a word, and not a product of variables such as `abcd`."""
+    """Returns whether a run of letters is a word, not a product of variables such as `abcd`."""
     lower = letters.lower()
     is_long = len(lower) > 3 and bool(re.search("[aeiouy]", lower)) and lower not in ascii_lowercase
     return is_long or letters.startswith(WORD) or not letters.isascii()
@@ -87,6 +88,6 @@ def _is_unit(term: str) -> bool:
     return is_word(term) or bool(_SHORT_UNIT.fullmatch(term))
 
 
-def _standard(term: str) -> str:
+def _standard_spelling(term: str) -> str:
     known = (short for short, pattern in _SPELLINGS.items() if re.fullmatch(pattern, term))
     return next(known, term.removesuffix("s") if len(term) > 3 else term)
