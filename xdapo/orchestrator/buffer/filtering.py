@@ -25,31 +25,31 @@ _ADVICE = {
 
 
 def classify(group: Group, config: DynamicSampling | None) -> Outcome:
+    """Returns `Outcome.KEPT` if a judged group is worth training on, or else why it is not."""
     judged = group.verdicts()
     if len(judged) < 2:
         return Outcome.FAILED
     if config and config.keep:
-        return _ask(config.keep, [verdict for _, verdict in judged])
+        return _call_keep(config.keep, [verdict for _, verdict in judged])
     if config is None or len({_metric(r, v, config.metric) for r, v in judged}) > 1:
         return Outcome.KEPT
-    marks = {verdict.correct for _, verdict in judged}
-    if marks == {True}:
+    correctness = {verdict.correct for _, verdict in judged}
+    if correctness == {True}:
         return Outcome.ALL_RIGHT
-    if marks != {False}:
+    if correctness != {False}:
         return Outcome.SAME_SCORE
     # An all-wrong group goes by its commonest way of being wrong.
-    ways = Counter(
-        Outcome.CUT_OFF
-        if rollout.finish is Finish.LENGTH
-        else Outcome.NO_ANSWER
-        if verdict.answer == ""
-        else Outcome.ALL_WRONG
-        for rollout, verdict in judged
-    )
+    ways = Counter(_way_of_being_wrong(rollout, verdict) for rollout, verdict in judged)
     return ways.most_common(1)[0][0]
 
 
-def _ask(keep: Callable[..., Any], verdicts: list[Verdict]) -> Outcome:
+def _way_of_being_wrong(rollout: Rollout, verdict: Verdict) -> Outcome:
+    if rollout.finish is Finish.LENGTH:
+        return Outcome.CUT_OFF
+    return Outcome.NO_ANSWER if verdict.answer == "" else Outcome.ALL_WRONG
+
+
+def _call_keep(keep: Callable[..., Any], verdicts: list[Verdict]) -> Outcome:
     try:
         answer = keep(verdicts)
     except Exception as error:
@@ -60,6 +60,7 @@ def _ask(keep: Callable[..., Any], verdicts: list[Verdict]) -> Outcome:
 
 
 def _metric(rollout: Rollout, verdict: Verdict, name: str) -> float | None:
+    """Returns the value of `filter.metric` for one response."""
     known = {**verdict.parts, "reward": verdict.reward, "correct": verdict.correct}
     # A response that is cut off or has no answer may never reach the judger, and then has no parts.
     unjudged = rollout.finish is Finish.LENGTH or verdict.answer == ""
@@ -73,7 +74,7 @@ def _metric(rollout: Rollout, verdict: Verdict, name: str) -> float | None:
 
 
 def diagnose(outcomes: Counter[Outcome], needed: int) -> str:
-    """Why a run of groups gave too little to learn from, and what to change."""
+    """Returns a message that says why too few groups were kept, and what to change."""
     always = (Outcome.ALL_RIGHT, Outcome.ALL_WRONG, Outcome.CUT_OFF, Outcome.NO_ANSWER)
     shown = [outcome for outcome in _ADVICE if outcome in always or outcomes[outcome]]
     split = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in shown)

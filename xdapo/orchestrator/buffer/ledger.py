@@ -9,19 +9,22 @@ from xdapo.types import Fate, Group, Rollout
 
 @dataclass(frozen=True)
 class Settled:
-    """A group that has left the buffer."""
+    """A group that has left the buffer, and what became of its tokens."""
 
     group: Group
     fate: Fate
 
     def fate_of(self, rollout: Rollout) -> Fate:
+        """Returns the group's fate, unless the judger failed on this rollout."""
         return Fate.FAILED if rollout.error is not None else self.fate
 
 
 class Ledger:
+    """Counts the tokens that were generated, and those that have met each fate."""
+
     def __init__(self, totals: Mapping[str, int] | None = None) -> None:
         totals = totals or defaultdict(int)
-        # Counted as tokens leave the engine, apart from all the other counts.
+        # Counted as tokens leave the engine, independently of the counts that must match it.
         self.generated = totals["generated"]
         self._settled = {fate: totals[fate] for fate in Fate}
 
@@ -30,7 +33,7 @@ class Ledger:
             self._settled[settled.fate_of(rollout)] += rollout.generated
 
     def balance(self, pending: int) -> dict[str, int]:
-        """The running totals, checked against each other."""
+        """Returns the running totals, after checking that they add up to `generated`."""
         totals = {fate.value: tokens for fate, tokens in self._settled.items()}
         totals["pending"] = pending
         if sum(totals.values()) != self.generated:

@@ -1,6 +1,14 @@
 """The replay buffer and its scheduling rules, which docs/algorithm.md numbers.
 
-Plain synchronous code with no clock, torch or I/O: tests drive the very code that runs.
+It is synchronous code with no clock, torch or I/O, so tests drive the very code that runs.
+A group is one prompt with its sibling rollouts, and it moves like this:
+
+    source --admit--> open --add_judged--> ready --take_batch--> training --finish_step--> trained
+                                  |
+                                  +--> filtered or failed
+
+An open or ready group that has grown too stale is reset: its tokens expire, and it is admitted
+again with nothing generated.
 """
 
 import math
@@ -12,7 +20,7 @@ from typing import Any, Protocol
 
 from xdapo.config import Colocated, Disaggregated, DynamicSampling, Synchronous
 from xdapo.errors import RunError
-from xdapo.orchestrator.buffer.acceptance import AcceptanceRate, DrySpell
+from xdapo.orchestrator.buffer.acceptance import AcceptanceRate, ExhaustionDetector
 from xdapo.orchestrator.buffer.filtering import classify, diagnose
 from xdapo.orchestrator.buffer.ledger import Ledger, Settled
 from xdapo.types import Fate, Group, Outcome, Problem
@@ -21,24 +29,29 @@ _MAX_POOL_STEPS = 8
 
 
 class GroupSource(Protocol):
+    """Draws the problems that the buffer admits. The samplers of `xdapo.data` implement it."""
+
     drawn: int  # the number of the next draw
 
     @property
-    def remaining(self) -> int | None: ...
+    def remaining(self) -> int | None:
+        """Returns the number of draws left, or None if there is no end."""
 
-    def draw(self, again: Problem | None = None) -> Group: ...
+    def draw(self, again: Problem | None = None) -> Group:
+        """Returns the next group. `again` is the problem that this draw had before, if any."""
 
-    def observe(self, judged: list[Group], steps: int) -> None: ...
+    def observe(self, judged: list[Group], steps: int) -> None:
+        """Is told of the groups judged in each step, so that an adaptive sampler can learn."""
 
     def state(self) -> dict[str, Any]:
-        """Whatever else than `drawn` decides its draws."""
+        """Returns all that decides later draws, apart from `drawn`."""
 
     def restore(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass
 class StepRecord:
-    """What passed through the buffer during one step."""
+    """The groups that were judged, and those that left the buffer, during one step."""
 
     judged: list[Group] = field(default_factory=list)
     outcomes: Counter[Outcome] = field(default_factory=Counter)
@@ -47,6 +60,12 @@ class StepRecord:
 
 
 class ReplayBuffer:
+    """Holds every group from its admission until it is trained on, filtered or expired.
+
+    A step calls `admit` and `add_judged` until `take_batch` gives `prompts` groups, trains on them,
+    and calls `finish_step`. `version` counts finished steps, and is the version of the weights.
+    """
+
     def __init__(
         self,
         source: GroupSource,
@@ -69,35 +88,36 @@ class ReplayBuffer:
         self._schedule = schedule
         self._filter = filter
         # With no filter only a failing judger drops groups, and it has a limit of its own.
-        self._dry_spell = DrySpell(
+        self._exhaustion = ExhaustionDetector(
             window=prompts * (filter.max_batches if filter else 1), needed=prompts if filter else 0
         )
-        self._open: dict[int, Group] = {}
-        self._ready: dict[int, Group] = {}
+        self._open: dict[int, Group] = {}  # by number: being generated or judged
+        self._ready: dict[int, Group] = {}  # by number: kept, and waiting for a batch
         self._training: list[Group] = []
         self._reset: list[tuple[int, Group]] = []  # (version when reset, group), first in first out
-        self._tail: set[int] = set()  # the pooled groups that this step waits for
+        self._tail: set[int] = set()  # the reset groups that this step trains on as a tail batch
         # Rule 6: verdicts take effect by number, so that their timing decides nothing.
         self._is_in_order = (
             schedule.max_staleness == 0 and schedule.partial_rollouts and not schedule.tail_batch
         )
-        self._early: dict[int, Outcome] = {}  # of open groups whose turn has not come
-        self._early_kept = 0
-        # The numbers of the groups that are due. That is settled when a step begins.
+        self._deferred: dict[int, Outcome] = {}  # of open groups whose turn has not come
+        self._deferred_kept = 0
+        # The numbers of the due groups, which would be too stale after this step.
         self._due: set[int] = set()
         self._due_open: list[int] = []  # highest first; some may have closed since
         self._due_ready: list[int] = []  # in order
 
     def admit(self) -> list[Group]:
-        """Rule 1: the groups to start now."""
+        """Returns the groups to start generating now (rule 1)."""
         admitted = []
         while group := self._next_admission():
             self._open[group.number] = group
-            self._dry_spell.admit(group.number)
+            self._exhaustion.admit(group.number)
             admitted.append(group)
         return admitted
 
     def _next_admission(self) -> Group | None:
+        """Returns the next group to start, or None. Reset groups go first, unless pooled."""
         if self._reset and self._reset[0][1].number in self._tail:
             return self._reset.pop(0)[1]
         if not self._has_room():
@@ -107,35 +127,39 @@ class ReplayBuffer:
         return None if self._source.remaining == 0 else self._source.draw()
 
     def _has_room(self) -> bool:
+        """Returns whether fewer groups are expected to be kept than the schedule aims for."""
         schedule = self._schedule
-        if self._dry_spell.found or (self._training and schedule.max_staleness == 0):
+        if self._exhaustion.exhausted or (self._training and schedule.max_staleness == 0):
             return False
-        if (
-            not schedule.partial_rollouts
-            and len(self._ready) + len(self._training) >= self._prompts
-        ):
+        kept = len(self._ready) + len(self._training)
+        if not schedule.partial_rollouts and kept >= self._prompts:
             return False
-        kept = len(self._ready) + len(self._training) + self._early_kept
-        expected = kept + self.rate.value * (len(self._open) - len(self._early))
-        target = self._prompts * (1 + (0 if self._tail else schedule.oversample))
+        kept += self._deferred_kept
+        expected = kept + self.rate.value * (len(self._open) - len(self._deferred))
+        oversample = 0 if self._tail else schedule.oversample
+        target = self._prompts * (1 + oversample)
         return expected < target - 1e-9  # 10 * (1 + 0.1) is a hair above 11
 
     def add_judged(self, group: Group) -> None:
+        """Takes back an open group once all of its rollouts have been judged."""
         outcome = classify(group, self._filter)
         if not self._is_in_order:
             self._close(group, outcome)
             return
-        self._early[group.number] = outcome
-        self._early_kept += outcome is Outcome.KEPT
-        while (first := next(iter(self._open), None)) in self._early:
-            if self._training or len(self._ready) == self._prompts or self._dry_spell.found:
+        self._deferred[group.number] = outcome
+        if outcome is Outcome.KEPT:
+            self._deferred_kept += 1
+        while (first := next(iter(self._open), None)) in self._deferred:
+            if self._training or len(self._ready) == self._prompts or self._exhaustion.exhausted:
                 return
-            self._early_kept -= self._early[first] is Outcome.KEPT
-            self._close(self._open[first], self._early.pop(first))
+            if self._deferred[first] is Outcome.KEPT:
+                self._deferred_kept -= 1
+            self._close(self._open[first], self._deferred.pop(first))
 
     def _close(self, group: Group, outcome: Outcome) -> None:
+        """Makes an open group ready, or drops it, according to its outcome."""
         del self._open[group.number]
-        self._dry_spell.judge(group.number, outcome)
+        self._exhaustion.judge(group.number, outcome)
         self.record.judged.append(group)
         self.record.outcomes[outcome] += 1
         if outcome is Outcome.KEPT:
@@ -146,28 +170,34 @@ class ReplayBuffer:
             self._settle(group, Fate.FAILED if outcome is Outcome.FAILED else Fate.FILTERED)
 
     def take_batch(self) -> list[Group] | None:
-        """Rule 2: the step's groups. None while it must wait; empty once the data is used up."""
-        dry = self._dry_spell.found if len(self._ready) < self._prompts else None
-        if dry and self._filter and self._filter.on_exhausted == "stop":
-            raise RunError(diagnose(dry, self._prompts))
+        """Returns the groups that this step trains on (rule 2).
+
+        It returns None while the step must wait, and an empty list once the data is used up.
+        """
+        exhausted = self._exhaustion.exhausted if len(self._ready) < self._prompts else None
+        if exhausted and self._filter and self._filter.on_exhausted == "stop":
+            raise RunError(diagnose(exhausted, self._prompts))
         drained = self._source.remaining == 0 and not self._open and not self._reset
-        if len(self._ready) < self._prompts and not dry and not drained:
+        if len(self._ready) < self._prompts and not exhausted and not drained:
             return None
         if self._must_wait():
             return None
         numbers = sorted(self._ready, key=lambda number: (number not in self._due, number))
         batch = [self._ready[number] for number in numbers[: self._prompts]]
-        if dry:
-            self.record.shortfall = diagnose(dry, self._prompts)
+        if exhausted:
+            self.record.shortfall = diagnose(exhausted, self._prompts)
             if not batch:
                 raise RunError(self.record.shortfall)
-        if self._dry_spell.found:
-            self._dry_spell.restart()
+        if self._exhaustion.exhausted:
+            self._exhaustion.restart()
         self._training = [self._ready.pop(group.number) for group in batch]
         return batch
 
     def _must_wait(self) -> bool:
-        """It is asked at every verdict, so it must not walk through all the groups."""
+        """Returns whether the batch must wait for a group that is still open.
+
+        It is called at every verdict, so it must not walk through all the groups.
+        """
         if self._is_in_order:
             return False
         if not self._schedule.partial_rollouts or not self._ready:
@@ -180,8 +210,9 @@ class ReplayBuffer:
         return bool(self._due_open) and bisect(self._due_ready, self._due_open[-1]) < self._prompts
 
     def _begin_step(self) -> None:
+        """Decides which groups the new step must train on: its tail batch, and those now due."""
         self._tail = self._choose_tail()
-        self._early_kept = 0
+        self._deferred_kept = 0
         limit = self._schedule.max_staleness or math.inf  # at 0 all are due, so none goes first
         groups = {**self._open, **self._ready}
         self._due = {number for number, g in groups.items() if g.age(self.version) >= limit}
@@ -189,7 +220,10 @@ class ReplayBuffer:
         self._due_ready = sorted(self._due & self._ready.keys())
 
     def finish_step(self) -> StepRecord:
-        """The batch is trained. Rule 3: groups that are now too old start again from nothing."""
+        """Marks the batch as trained, advances `version`, and returns the step's record.
+
+        Groups that are now too stale expire, and start again from nothing (rule 3).
+        """
         for group in self._training:
             self._settle(group, Fate.TRAINED)
         self._training = []
@@ -206,13 +240,14 @@ class ReplayBuffer:
         return record
 
     def _expire(self, group: Group) -> None:
-        for place in (self._open, self._ready, self._early):
+        for place in (self._open, self._ready, self._deferred):
             place.pop(group.number, None)
-        self._dry_spell.forget(group.number)
+        self._exhaustion.forget(group.number)
         self._settle(group, Fate.EXPIRED)
         self._reset.append((self.version, group.reset()))
 
     def _choose_tail(self) -> set[int]:
+        """Returns the numbers of the reset groups that make this step a tail batch, if any do."""
         size = self._schedule.tail_batch
         if size is None or not self._reset:
             return set()
@@ -221,6 +256,7 @@ class ReplayBuffer:
         return {group.number for _, group in self._reset[: self._prompts]}
 
     def _settle(self, group: Group, fate: Fate) -> None:
+        """Records that a group leaves the buffer with this fate."""
         settled = Settled(group, fate)
         self.ledger.settle(settled)
         self.record.settled.append(settled)
@@ -229,21 +265,26 @@ class ReplayBuffer:
         return list(self._open.values())
 
     def pending(self) -> list[Group]:
+        """Returns every group that was drawn and has not left the buffer for good."""
         reset = (group for _, group in self._reset)
         return [*self._open.values(), *self._ready.values(), *self._training, *reset]
 
     def totals(self) -> dict[str, int]:
+        """Returns the run's token counts by fate, checked against the number generated."""
         return self.ledger.balance(pending=sum(group.tokens for group in self.pending()))
 
     def steps_left(self) -> int | None:
-        """An estimate, the current step included. It changes only between steps."""
+        """Estimates the steps left, this one included, or returns None if data never ends.
+
+        The estimate changes only between steps.
+        """
         if self._source.remaining is None:
             return None
         draws = self._source.remaining + len(self.pending()) + len(self.record.settled)
         return math.ceil(self.rate.value * draws / self._prompts)
 
     def state(self) -> dict[str, Any]:
-        """Between two steps, this and the pending groups are all that the buffer knows."""
+        """Returns all that the buffer knows between two steps, except the groups themselves."""
         return {
             "version": self.version,
             "drawn": self._source.drawn,
@@ -253,10 +294,11 @@ class ReplayBuffer:
             "reset": [(version, group.number) for version, group in self._reset],
             "totals": self.totals(),
             "rate": list(self.rate.steps),
-            "dry_spell": self._dry_spell.state(),
+            "dry_spell": self._exhaustion.state(),
         }
 
     def restore(self, state: dict[str, Any], groups: Mapping[int, Group]) -> None:
+        """Loads what `state` returned, given the pending groups by number."""
         self.version, self._source.drawn = state["version"], state["drawn"]
         self._source.restore(state.get("source", {}))
         self._open = {number: groups[number] for number in state["open"]}
@@ -266,25 +308,30 @@ class ReplayBuffer:
         self.ledger = Ledger(state["totals"])
         self.rate.steps.clear()
         self.rate.steps.extend(state["rate"])
-        self._dry_spell.restore(state["dry_spell"])
+        self._exhaustion.restore(state["dry_spell"])
 
     def reopen(self, group: Group) -> None:
-        """Repeats an admission that was made after the restored state."""
+        """Repeats an admission that the journal recorded after the restored state."""
         self._reset = [item for item in self._reset if item[1].number != group.number]
         self._source.drawn = max(self._source.drawn, group.number + 1)
         self._open[group.number] = group
-        self._dry_spell.admit(group.number)
+        self._exhaustion.admit(group.number)
 
     def start_afresh(self, is_same_data: bool, keep_totals: bool) -> None:
-        """For new settings: each pending draw is made again, or new data starts at its first."""
+        """Expires every pending group, for a resume or a fork whose settings changed.
+
+        With the same data each is drawn again, and new data starts at its first problem.
+        """
         pending, drawn = sorted(self.pending(), key=lambda g: g.number), self._source.drawn
         for group in pending:
             self.ledger.settle(Settled(group, Fate.EXPIRED))
         self._open, self._ready, self._reset = {}, {}, []
-        for group in pending if is_same_data else ():
-            self._source.drawn = group.number
-            self._reset.append((self.version, self._source.draw(group.problem)))
+        if is_same_data:
+            for group in pending:
+                self._source.drawn = group.number
+                self._reset.append((self.version, self._source.draw(group.problem)))
         self._source.drawn = drawn if is_same_data else 0
         self._begin_step()
-        self.ledger = self.ledger if keep_totals else Ledger()
-        self._dry_spell.restore({"run": [], "admitted": []})
+        if not keep_totals:
+            self.ledger = Ledger()
+        self._exhaustion.restore({"run": [], "admitted": []})
