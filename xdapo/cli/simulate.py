@@ -14,12 +14,13 @@ from pydantic import ValidationError
 from xdapo.cli.common import add_config_arguments, load
 from xdapo.config.messages import explain
 from xdapo.errors import InputError, describe
+from xdapo.monitor.metrics import is_training_row
 from xdapo.resources.placement import GPUS_A_NODE, place
 from xdapo.simulate.costs import Costs, measured_costs
 from xdapo.simulate.run import Simulation
 from xdapo.simulate.workload import Workload, like_samples, long_tailed
 
-_WARM_UP = 4  # steps
+_WARM_UP_STEPS = 4
 _LINES = {
     "step_s": "a step takes {:.4g} s",
     "trained_tokens_per_s": "{:,.0f} trained tokens a second",
@@ -44,7 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     if arguments.like:
-        costs, workload, size = _of_run(arguments.like)
+        costs, workload, size = _read_run(arguments.like)
         usual_size = (size, f"{arguments.like} had it") if size else None
     else:
         costs, workload = Costs(), long_tailed()
@@ -61,7 +62,9 @@ def run(arguments: Namespace) -> None:
     if not costs.decode_s + costs.sequence_s + costs.cached_token_s:
         raise InputError("--cost: decoding must take some time")
     placement = place(experiment, GPUS_A_NODE)
-    figures = Simulation(experiment, placement, costs, workload).run(arguments.steps, _WARM_UP)
+    figures = Simulation(experiment, placement, costs, workload).run(
+        arguments.steps, _WARM_UP_STEPS
+    )
     if arguments.json:
         print(json.dumps({"simulated": True, **figures, "costs": dict(costs)}))
         return
@@ -71,9 +74,10 @@ def run(arguments: Namespace) -> None:
     print("costs:", *(f"{name}={value:.3g}" for name, value in costs))
 
 
-def _of_run(folder: Path) -> tuple[Costs, Workload, str | None]:
-    """And its size, if its config had two."""
-    steps = [row for row in _rows(folder, "metrics.jsonl") if "cost/decode_s" in row]
+def _read_run(folder: Path) -> tuple[Costs, Workload, str | None]:
+    """Returns a run's costs, its workload, and its `SIZE` if its config had one."""
+    steps = [row for row in _rows(folder, "metrics.jsonl") if is_training_row(row)]
+    steps = [row for row in steps if "cost/decode_s" in row]  # older runs did not measure costs
     samples = partial(_rows, folder, "samples/step-*.jsonl")
     if not steps or not any(row["fate"] == "trained" for row in samples()):
         raise InputError(
@@ -86,10 +90,11 @@ def _of_run(folder: Path) -> tuple[Costs, Workload, str | None]:
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"cannot read {folder / 'config.json'}: {describe(error)}") from None
     workload = like_samples(samples(), round(fmean(prompts or [1])))
-    return measured_costs(steps, limit), workload, size and size.split()[0]
+    return measured_costs(steps, limit), workload, size.split()[0] if size else None
 
 
 def _rows(folder: Path, pattern: str) -> Iterator[dict[str, Any]]:
+    """Yields the rows of the matching JSONL files, except a line that is still being written."""
     for path in sorted(folder.glob(pattern)):
         try:
             with path.open("rb") as lines:

@@ -1,4 +1,4 @@
-"""What the simulator takes each piece of work to cost, in seconds of one engine or one trainer."""
+"""The simulator's cost model, in seconds of one engine or one training device."""
 
 from statistics import fmean
 from typing import Any
@@ -7,14 +7,18 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from xdapo.config.base import Section
 
-FORWARD_SHARE = 1 / 3  # of a trained token's cost
-_NEARLY = 0.9  # an engine that held this share of its limit was not short of memory
+FORWARD_FRACTION = 1 / 3  # the cost of a pass with no gradient, relative to a trained token's
+_NEARLY_FULL = 0.9  # an engine that held this fraction of its limit was not short of memory
 
 
 class Costs(Section):
-    """The defaults are estimates for a 7B model on H100s, not measurements."""
+    """The seconds that each piece of work takes, and how much an engine holds.
 
-    decode_s: NonNegativeFloat = 7e-3  # a step of an engine, and on top of that for each:
+    The defaults are estimates for a 7B model on H100s, not measurements.
+    """
+
+    # A decoding step takes `decode_s`, and more for each sequence and each cached token in it.
+    decode_s: NonNegativeFloat = 7e-3
     sequence_s: NonNegativeFloat = 31e-6
     cached_token_s: NonNegativeFloat = 23e-9
     prefill_token_s: NonNegativeFloat = 31e-6
@@ -22,28 +26,33 @@ class Costs(Section):
     cached_tokens: PositiveInt = 780_000
     train_token_s: NonNegativeFloat = 151e-6
     update_s: NonNegativeFloat = 0.0
+    # One weight sync.
     colocated_load_s: NonNegativeFloat = 10.0
     disaggregated_load_s: NonNegativeFloat = 3.0
 
 
 def measured_costs(steps: list[dict[str, Any]], max_requests: int) -> Costs:
-    """From a run's metrics, and the `engine.max_requests` that it had."""
+    """Returns the costs that fit a run's metrics rows and its `engine.max_requests`."""
 
     def total(key: str) -> float:
         return float(sum(row.get(key, 0) for row in steps))
 
-    engine = {key[5:]: value for key, value in steps[-1].items() if key.startswith("cost/")}
+    engine = {
+        key.removeprefix("cost/"): value
+        for key, value in steps[-1].items()
+        if key.startswith("cost/")
+    }
     held = engine.pop("sequences", None) or max_requests
     trainers = steps[-1]["train/ranks"]
     passes_s = total("time/train_s") - total("time/optimizer_s")
-    tokens = total("train/tokens") + FORWARD_SHARE * total("train/forward_tokens")
-    load_s = fmean(row["time/load_s"] for row in steps)
+    tokens = total("train/tokens") + FORWARD_FRACTION * total("train/forward_tokens")
+    weight_sync_s = fmean(row["time/load_s"] for row in steps)
     return Costs(
         **engine,
-        sequences=held if held < _NEARLY * max_requests else 10**9,
+        sequences=held if held < _NEARLY_FULL * max_requests else 10**9,
         cached_tokens=10**15,
         train_token_s=passes_s * trainers / max(tokens, 1),
         update_s=total("time/optimizer_s") * trainers / max(total("train/updates"), 1),
-        colocated_load_s=load_s,
-        disaggregated_load_s=load_s,
+        colocated_load_s=weight_sync_s,
+        disaggregated_load_s=weight_sync_s,
     )

@@ -16,7 +16,7 @@ from xdapo.judge.scorer import overlong_penalty
 from xdapo.orchestrator.buffer.filtering import classify
 from xdapo.orchestrator.buffer.replay import ReplayBuffer, StepRecord
 from xdapo.resources.placement import Placement
-from xdapo.simulate.costs import FORWARD_SHARE, Costs
+from xdapo.simulate.costs import FORWARD_FRACTION, Costs
 from xdapo.simulate.engine import Sequence, VirtualEngine
 from xdapo.simulate.workload import Response, Workload
 from xdapo.types import Fate, Finish, Group, Ids, Outcome, Problem, Rollout, Verdict
@@ -26,12 +26,16 @@ _PROBLEM = Problem("", [], "")
 
 @dataclass
 class _Attempt:
+    """One admission of a group. A group that expires has another, with new responses."""
+
     group: Group
     sequences: list[Sequence]
     verdicts: list[Verdict]
 
 
 class Simulation:
+    """Steps through a run as the orchestrator does, but adds up costs in place of working."""
+
     buffer_type = ReplayBuffer
 
     def __init__(
@@ -47,8 +51,10 @@ class Simulation:
         )
         self._now = self._train_s = 0.0
         self._trained: list[int] = []  # each group's tokens
-        shape = costs, experiment.engine.max_requests, workload.prompt_tokens
-        self._engines = [VirtualEngine(*shape) for _ in placement.engines]
+        self._engines = [
+            VirtualEngine(costs, experiment.engine.max_requests, workload.prompt_tokens)
+            for _ in placement.engines
+        ]
         self._events: list[tuple[float, int, int]] = []  # when, which engine, and a stamp
         self._stamps = [0] * len(self._engines)  # an event with an older one is void
         self._open: dict[int, _Attempt] = {}
@@ -56,7 +62,10 @@ class Simulation:
         self._attempts: Counter[int] = Counter()
 
     def run(self, steps: int, warm_up: int) -> dict[str, float]:
-        """The figures of the steps after the warm-up, in which the acceptance rate is learnt."""
+        """Returns the speed and waste of `steps` steps, after `warm_up` steps.
+
+        The buffer learns its acceptance rate in the warm-up.
+        """
         for _ in range(warm_up):
             self._step()
         before = self._totals()
@@ -79,6 +88,7 @@ class Simulation:
         return {**self.buffer.totals(), "now": self._now, "busy": busy, "training": self._train_s}
 
     def _step(self) -> None:
+        """Generates until a batch is ready, trains on it, and syncs the weights."""
         while (batch := self.buffer.take_batch()) is None:
             self._admit()
             if not self._generate(until=math.inf):
@@ -96,7 +106,7 @@ class Simulation:
             self._now = trained
             self._interrupt()
             self._now += costs.disaggregated_load_s
-        self._go_on(self.buffer.finish_step())
+        self._requeue(self.buffer.finish_step())
         self._trained += [group.tokens for group in batch]
 
     def _admit(self) -> None:
@@ -109,12 +119,14 @@ class Simulation:
         self._dispatch()
 
     def _responses(self, number: int, attempt: int) -> list[Response]:
+        """Returns the lengths and verdicts of one attempt at a draw, the same at every call."""
         sampler, key = self._experiment.sampler, f"{self._experiment.seed} {number}"
         streams = random.Random(key), random.Random(f"{key} {attempt}")
         responses = self._workload.responses(*streams, sampler.samples)
-        return [self._scored(*response) for response in responses]
+        return [self._apply_limit(*response) for response in responses]
 
-    def _scored(self, length: int, verdict: Verdict) -> Response:
+    def _apply_limit(self, length: int, verdict: Verdict) -> Response:
+        """Cuts a response at `max_tokens`, and applies the cut-off rule and overlong penalty."""
         experiment, limit = self._experiment, self._experiment.sampler.max_tokens
         if length > limit and experiment.judger.cut_off == "wrong":
             verdict = Verdict(-1.0, False)
@@ -123,19 +135,22 @@ class Simulation:
         return min(length, limit), verdict
 
     def _dispatch(self) -> None:
+        """Routes waiting groups to the engines that have room."""
         if self._waiting:
             loads = {index: engine.requests for index, engine in enumerate(self._engines)}
-            for index, own in assign(self._waiting, loads, self._experiment.engine.max_requests):
-                self._engines[index].add(own, self._now)
+            max_requests = self._experiment.engine.max_requests
+            for index, sequences in assign(self._waiting, loads, max_requests):
+                self._engines[index].add(sequences, self._now)
                 self._schedule(index)
 
     def _schedule(self, index: int) -> None:
+        """Queues an engine's next event, in place of the one that it had."""
         self._stamps[index] += 1
         if (when := self._engines[index].next_event()) < math.inf:
             heapq.heappush(self._events, (when, index, self._stamps[index]))
 
     def _generate(self, until: float) -> bool:
-        """Returns as soon as a group is judged, and whether one was."""
+        """Runs the engines until a group is judged or the time is up. Returns whether one was."""
         has_judged = False
         while not has_judged and self._events and self._events[0][0] <= until:
             when, index, stamp = heapq.heappop(self._events)
@@ -150,18 +165,20 @@ class Simulation:
         return has_judged
 
     def _finish(self, sequence: Sequence) -> bool:
+        """Gives an ended sequence its verdict, and returns whether that completes its group."""
         attempt = self._open[sequence.group]
-        rollout = self._hand_over(attempt, sequence)
-        rollout.finish = self._end(sequence.length)
+        rollout = self._update_rollout(attempt, sequence)
+        rollout.finish = self._finish_reason(sequence.length)
         rollout.verdict = attempt.verdicts[sequence.sibling]
         if is_whole := all(rollout.verdict for rollout in attempt.group.rollouts):
             self.buffer.add_judged(self._open.pop(sequence.group).group)
         return is_whole
 
-    def _hand_over(self, attempt: _Attempt, sequence: Sequence) -> Rollout:
+    def _update_rollout(self, attempt: _Attempt, sequence: Sequence) -> Rollout:
+        """Adds a sequence's new tokens to its rollout and the ledger, and returns the rollout."""
         rollout = attempt.group.rollouts[sequence.sibling]
-        if added := sequence.made - len(rollout.ids):
-            rollout.ids = cast(Ids, range(sequence.made))  # the rules read only its length
+        if added := sequence.generated - len(rollout.ids):
+            rollout.ids = cast(Ids, range(sequence.generated))  # the rules read only its length
             rollout.versions.append((self.buffer.version, added))
             self.buffer.ledger.generated += added
         return rollout
@@ -172,14 +189,17 @@ class Simulation:
         self._events.clear()
         for attempt in self._open.values():
             for sequence in attempt.sequences:
-                self._hand_over(attempt, sequence)
+                self._update_rollout(attempt, sequence)
 
-    def _go_on(self, record: StepRecord) -> None:
+    def _requeue(self, record: StepRecord) -> None:
+        """Queues the unfinished responses again after a step, except those that expired."""
         for settled in record.settled:
             if settled.fate is Fate.EXPIRED:
                 self._open.pop(settled.group.number, None)
         self._waiting = {
-            number: [sequence for sequence in attempt.sequences if sequence.made < sequence.length]
+            number: [
+                sequence for sequence in attempt.sequences if sequence.generated < sequence.length
+            ]
             for number, attempt in self._open.items()
         }
 
@@ -192,20 +212,28 @@ class Simulation:
             if runs_all or len({verdict.reward for _, verdict in group.verdicts()}) > 1
         )
         updates, passes = min(experiment.trainer.updates, len(batch)), experiment.trainer.passes
-        forward = 1 - 1 / updates + bool(experiment.loss.kl_coef)
-        work = tokens * (passes + FORWARD_SHARE * forward) * costs.train_token_s
+        forward = 1 - 1 / updates  # the old log-probs, which the first update gets for free
+        if experiment.loss.kl_coef:
+            forward += 1  # the reference model's
+        work = tokens * (passes + FORWARD_FRACTION * forward) * costs.train_token_s
         return (work + updates * passes * costs.update_s) / self._placement.trainers
 
     def _length_bias(self) -> float:
-        """Against a schedule that trains on the first attempt at every draw that is kept."""
-        fair: list[int] = []
-        numbers = itertools.count()
-        while len(fair) < len(self._trained):
-            responses = self._responses(number := next(numbers), attempt=0)
-            rollouts = [Rollout(0, 1.0, finish=self._end(n), verdict=v) for n, v in responses]
-            if classify(Group(number, _PROBLEM, rollouts), self._experiment.filter) is Outcome.KEPT:
-                fair.append(sum(length for length, _ in responses))
-        return sum(self._trained) / sum(fair) - 1
+        """Returns how much longer the trained responses are than an unbiased schedule's.
 
-    def _end(self, length: int) -> Finish:
+        That schedule would train on the first attempt at every draw that the filter keeps.
+        """
+        unbiased: list[int] = []
+        numbers = itertools.count()
+        while len(unbiased) < len(self._trained):
+            number = next(numbers)
+            responses = self._responses(number, attempt=0)
+            rollouts = [
+                Rollout(0, 1.0, finish=self._finish_reason(n), verdict=v) for n, v in responses
+            ]
+            if classify(Group(number, _PROBLEM, rollouts), self._experiment.filter) is Outcome.KEPT:
+                unbiased.append(sum(length for length, _ in responses))
+        return sum(self._trained) / sum(unbiased) - 1
+
+    def _finish_reason(self, length: int) -> Finish:
         return Finish.LENGTH if length == self._experiment.sampler.max_tokens else Finish.STOP
