@@ -30,16 +30,19 @@ def run(arguments: Namespace) -> None:
 
 
 def _run_folder(path: Path) -> Path:
+    """Returns the path, or raises an InputError if it cannot be a run's folder."""
     if not path.is_dir():
         raise InputError(f"no run folder at {path}")
     is_run = any((path / name).exists() for name in ("metrics.jsonl", ".lock"))
     if not is_run and any(path.iterdir()):  # an empty one may be about to get its run
         inside = ", ".join(str(file.parent) for file in sorted(path.glob("*/metrics.jsonl"))[:5])
-        raise InputError(f"{path} is no run folder" + f"; these are: {inside}" * bool(inside))
+        hint = f"; these are: {inside}" if inside else ""
+        raise InputError(f"{path} is no run folder{hint}")
     return path
 
 
 def _listen(readers: list[RunReader], port: int | None) -> Dashboard:
+    """Opens the server on `port`, or by default on the usual port or else any free one."""
     try:
         return Dashboard(readers, _USUAL_PORT if port is None else port)
     except (OSError, OverflowError) as error:

@@ -27,7 +27,7 @@ from xdapo.types import Problem
 # How far judging runs ahead of the first row that has no verdict yet.
 _AHEAD_ROWS = 20_000
 _AHEAD_CHARACTERS = 1 << 24
-_ROWS_A_TURN = 64  # read between two turns of the event loop
+_ROWS_PER_TURN = 64  # read between two turns of the event loop
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +46,11 @@ def run(arguments: Namespace) -> None:
 
 
 async def _judge_file(path: Path, judger: Judger, results: TextIO) -> None:
-    printer = _InOrder(results)
+    printer = _OrderedPrinter(results)
     try:
         try:
-            for response, problem in _cases(path, judger):
-                await printer.add(_line(judger, response, problem), len(response))
+            for response, problem in _read_cases(path, judger):
+                await printer.add(_judge_row(judger, response, problem), len(response))
         except InputError:
             await printer.finish()  # the rows before a bad one still get their lines
             raise
@@ -63,7 +63,7 @@ async def _judge_file(path: Path, judger: Judger, results: TextIO) -> None:
     log.info("%d rows: %d right, %d errors", printer.rows, printer.right, printer.errors)
 
 
-class _InOrder:
+class _OrderedPrinter:
     """Judges many rows at once, and prints their lines in the file's order."""
 
     def __init__(self, results: TextIO) -> None:
@@ -73,10 +73,11 @@ class _InOrder:
         self.rows = self.right = self.errors = 0
 
     async def add(self, line: Coroutine[None, None, Row], characters: int) -> None:
+        """Starts judging a row, and waits if judging has run too far ahead of printing."""
         self._pending.append((asyncio.create_task(line), characters))
         self._characters += characters
         self.rows += 1
-        if self.rows % _ROWS_A_TURN == 0:
+        if self.rows % _ROWS_PER_TURN == 0:
             await asyncio.sleep(0)
             self._print_finished()
         while len(self._pending) >= _AHEAD_ROWS or self._characters > _AHEAD_CHARACTERS:
@@ -108,14 +109,15 @@ class _InOrder:
         print("".join(lines), end="", file=self._results, flush=True)
 
 
-def _cases(path: Path, judger: Judger) -> Iterator[tuple[str, Problem]]:
+def _read_cases(path: Path, judger: Judger) -> Iterator[tuple[str, Problem]]:
+    """Yields each row's response and problem, then warns of golds that the judger refuses."""
     unreadable: list[int] = []
     source = Source(path, question_column="response", answer_column="gold")
     with naming_file_in_errors(str(path)):
         for number, row in read_rows(path, source, Shape(source), with_repeats=True):
             assert row is not None
             try:
-                response, problem = _case(number, row)
+                response, problem = _parse_case(number, row)
                 if not judger.accepts(problem):
                     unreadable.append(number)
             except (RowError, InputError) as error:
@@ -126,7 +128,7 @@ def _cases(path: Path, judger: Judger) -> Iterator[tuple[str, Problem]]:
         log.warning(notice, path, len(unreadable), unreadable[0])
 
 
-def _case(number: int, row: Row) -> tuple[str, Problem]:
+def _parse_case(number: int, row: Row) -> tuple[str, Problem]:
     gold_column, response_column = _column_names(tuple(row))
     gold, response = row.pop(gold_column), row.pop(response_column)
     if not isinstance(response, str):
@@ -136,6 +138,7 @@ def _case(number: int, row: Row) -> tuple[str, Problem]:
 
 @lru_cache(maxsize=16)
 def _column_names(columns: tuple[str, ...]) -> list[str]:
+    """Returns the names of the gold and response columns, in whatever case they are written."""
     found = []
     for wanted in ("gold", "response"):
         names = [name for name in columns if name.strip().lower() == wanted]
@@ -146,7 +149,8 @@ def _column_names(columns: tuple[str, ...]) -> list[str]:
     return found
 
 
-async def _line(judger: Judger, response: str, problem: Problem) -> Row:
+async def _judge_row(judger: Judger, response: str, problem: Problem) -> Row:
+    """Returns the line to print for one response. A judger's exception becomes its `error`."""
     line: Row = {"answer": None, "correct": None, "error": None}
     try:
         verdict = await judger.judge(response, problem)

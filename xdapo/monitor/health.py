@@ -1,26 +1,27 @@
-"""Plain-word warnings from a run's metrics. docs/dashboard.md gives each one's threshold."""
+"""Turns a run's metrics into warnings with advice. docs/dashboard.md gives each threshold."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from xdapo.monitor.metrics import has_accuracy
+from xdapo.monitor.metrics import has_accuracy, is_training_row
 
 Rows = Sequence[Mapping[str, Any]]
 Settings = dict[str, Any]  # by dotted path
 Findings = Iterator[tuple[str, str, dict[str, Any]]]  # name, symptom, and whether each remedy fits
 
-_WINDOW, _FEWEST = 5, 3  # steps
+_RECENT_STEPS = 5
+_MIN_STEPS = 3
 
 
 def check_health(rows: Rows, settings: Settings) -> dict[str, str]:
-    """By a name that stays the same while the figures in the text change."""
-    steps = [row for row in rows if "time/step_s" in row]
-    if len(steps) < _FEWEST:
+    """Returns the text of each warning, by a name that stays the same as its figures change."""
+    steps = [row for row in rows if is_training_row(row)]
+    if len(steps) < _MIN_STEPS:
         return {}
     found = {}
-    for check in (_responses, _waste, _drift, _idleness):
+    for check in (_check_responses, _check_waste, _check_drift, _check_idleness):
         for name, symptom, remedies in check(steps, settings):
             advice = ", or ".join(remedy for remedy, fits in remedies.items() if fits)
             found[name] = f"{symptom}. {advice[0].upper()}{advice[1:]}" if advice else symptom
@@ -28,16 +29,21 @@ def check_health(rows: Rows, settings: Settings) -> dict[str, str]:
 
 
 def dotted(section: Any, prefix: str = "") -> Settings:
-    """A config's JSON, flattened."""
+    """Flattens a config's JSON into one dict, with keys such as "trainer.lr"."""
     settings: Settings = {}
-    for key, value in section.items() if isinstance(section, dict) else ():
-        is_section = isinstance(value, dict) and value
-        settings |= dotted(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
+    if not isinstance(section, dict):
+        return settings
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            settings |= dotted(value, f"{prefix}{key}.")
+        else:
+            settings[prefix + key] = value
     return settings
 
 
-def _amount(settings: Settings, key: str, default: float = 0) -> float:
-    return value if isinstance(value := settings.get(key), int | float) else default
+def _number_setting(settings: Settings, key: str, default: float = 0) -> float:
+    value = settings.get(key)
+    return value if isinstance(value, int | float) else default
 
 
 def _values(rows: Rows, key: str) -> list[float]:
@@ -48,65 +54,73 @@ def _mean(rows: Rows, key: str) -> float:
     return fmean(_values(rows, key) or [0.0])
 
 
-def _responses(steps: Rows, settings: Settings) -> Findings:
-    recent = steps[-_WINDOW:]
-    if (share := _mean(recent, "rollout/cut_off")) > 0.5:
+def _check_responses(steps: Rows, settings: Settings) -> Findings:
+    """Warns of responses that are cut off, or in which the judger finds no answer."""
+    recent = steps[-_RECENT_STEPS:]
+    if (fraction := _mean(recent, "rollout/cut_off")) > 0.5:
         has_penalty = settings.get("overlong.buffer_tokens")
         remedies = {
             "raise sampler.max_tokens": True,
             "set overlong.buffer_tokens to teach shorter ones": not has_penalty,
             "raise overlong.penalty to teach shorter ones": has_penalty,
         }
-        yield "cut_off", f"{share:.0%} of responses are cut off at the limit", remedies
-    if (share := _mean(recent, "rollout/no_answer")) > 0.25:
+        yield "cut_off", f"{fraction:.0%} of responses are cut off at the limit", remedies
+    if (fraction := _mean(recent, "rollout/no_answer")) > 0.25:
         remedies = {"ask for a format in data.template": True}
-        for key in (key for key in settings if key.startswith("judger.")):  # inner ones too
-            remedies[f"set {key}=last_number"] = (
-                key[-8:] == ".extract" and settings[key] == "stated"
-            )
-            remedies[f"check that responses hold {key}"] = key.endswith(".after") and settings[key]
-        yield "no_answer", f"The judger finds no answer in {share:.0%} of responses", remedies
+        for key, value in settings.items():
+            if not key.startswith("judger."):  # this lets a combination's inner judgers through
+                continue
+            if key.endswith(".extract"):
+                remedies[f"set {key}=last_number"] = value == "stated"
+            elif key.endswith(".after"):
+                remedies[f"check that responses hold {key}"] = bool(value)
+        yield "no_answer", f"The judger finds no answer in {fraction:.0%} of responses", remedies
 
 
-def _waste(steps: Rows, settings: Settings) -> Findings:
-    recent = steps[-_WINDOW:]
+def _check_waste(steps: Rows, settings: Settings) -> Findings:
+    """Warns of generated tokens that are filtered out or expire."""
+    recent = steps[-_RECENT_STEPS:]
     judged = _mean(recent, "rollout/groups_judged") if "filter.kind" in settings else 0
-    if judged and (share := 1 - _mean(recent, "rollout/groups_kept") / judged) > 0.75:
+    if judged and (fraction := 1 - _mean(recent, "rollout/groups_kept") / judged) > 0.75:
         other = "harder" if _mean(recent, "rollout/accuracy") > 0.5 else "easier"
         by_verdict = settings.get("filter.metric") in ("correct", "reward")
         by_verdict &= has_accuracy(recent, "rollout/")
-        is_own = settings.get("filter.keep")
+        has_keep_function = settings.get("filter.keep")
         remedies = {
-            "let filter.keep accept more": is_own,
-            f"use {other} problems in data.train": by_verdict and not is_own,
-            "choose a filter.metric that varies more": not by_verdict and not is_own,
+            "let filter.keep accept more": has_keep_function,
+            f"use {other} problems in data.train": by_verdict and not has_keep_function,
+            "choose a filter.metric that varies more": not by_verdict and not has_keep_function,
             "raise sampler.samples": True,
         }
-        yield "filtered", f"{share:.0%} of groups are filtered out as alike", remedies
-    before = steps[-_WINDOW - 1] if len(steps) > _WINDOW else {}
+        yield "filtered", f"{fraction:.0%} of groups are filtered out as alike", remedies
+    before = steps[-_RECENT_STEPS - 1] if len(steps) > _RECENT_STEPS else {}
     expired, generated = (
         (recent[-1].get(key) or 0) - (before.get(key) or 0)
         for key in ("tokens/expired", "tokens/generated")
     )
-    if generated > 0 and (share := expired / generated) > 0.2:
+    if generated > 0 and (fraction := expired / generated) > 0.2:
         is_synchronous = settings.get("schedule.kind") == "synchronous"
         remedies = {
-            "lower schedule.oversample": _amount(settings, "schedule.oversample") > 0,
+            "lower schedule.oversample": _number_setting(settings, "schedule.oversample") > 0,
             "raise schedule.max_staleness": "schedule.max_staleness" in settings,
             "set schedule=colocated, which keeps spare groups for the next step": is_synchronous,
         }
-        yield "expired", f"{min(share, 1):.0%} of generated tokens expire untrained", remedies
+        yield "expired", f"{min(fraction, 1):.0%} of generated tokens expire untrained", remedies
 
 
-def _drift(steps: Rows, settings: Settings) -> Findings:
+def _check_drift(steps: Rows, settings: Settings) -> Findings:
+    """Warns of entropy collapse, and of a growing gap between engine and trainer log-probs."""
+
     def first_and_last(key: str) -> tuple[float, float]:
         values = _values(steps, key)
-        count = min(_WINDOW, len(values) // 2)
+        count = min(_RECENT_STEPS, len(values) // 2)
         return (fmean(values[:count]), fmean(values[-count:])) if count else (0.0, 0.0)
 
     then, now = first_and_last("train/entropy")
     if now < min(then / 4, 0.1):
-        updates = _amount(settings, "trainer.updates") * _amount(settings, "trainer.passes")
+        updates = _number_setting(settings, "trainer.updates") * _number_setting(
+            settings, "trainer.passes"
+        )
         remedies = {
             "go back to a checkpoint before the fall and lower trainer.lr": True,
             "raise loss.entropy_coef": True,
@@ -126,31 +140,37 @@ def _drift(steps: Rows, settings: Settings) -> Findings:
         yield "mismatch", f"{gap} to {now:.2g}", remedies
 
 
-def _idleness(steps: Rows, settings: Settings) -> Findings:
-    recent = steps[-_WINDOW:]
+def _check_idleness(steps: Rows, settings: Settings) -> Findings:
+    """Warns when the trainer or the engines of a disaggregated run are mostly idle."""
+    recent = steps[-_RECENT_STEPS:]
     step, waiting, overlap = (_mean(recent, f"time/{k}_s") for k in ("step", "rollout", "overlap"))
     if not step or settings.get("schedule.kind") != "disaggregated":
         return
     can_lower, can_raise = _movable_trainers(settings)
-    room = {  # without it, nothing is generated during training
-        "raise schedule.oversample to 1": _amount(settings, "schedule.oversample") < 1,
+    allow_overlap = {  # without it, nothing is generated during training
+        "raise schedule.oversample to 1": _number_setting(settings, "schedule.oversample") < 1,
         "raise schedule.max_staleness": not settings.get("schedule.max_staleness"),
     }
-    share_devices = "set schedule=colocated, so that all devices do both jobs"
-    if (share := waiting / step) > 0.6:
-        remedies = room | {"lower schedule.trainers": can_lower, share_devices: not can_lower}
-        yield "trainer_idle", f"The trainer waits for rollouts {share:.0%} of the time", remedies
-    if (share := 1 - (waiting + overlap) / step) > 0.6:
-        remedies = room | {"raise schedule.trainers": can_raise, share_devices: not can_raise}
-        yield "engines_idle", f"The engines have no work {share:.0%} of the time", remedies
+    colocate = "set schedule=colocated, so that all devices do both jobs"
+    if (fraction := waiting / step) > 0.6:
+        remedies = allow_overlap | {"lower schedule.trainers": can_lower, colocate: not can_lower}
+        yield "trainer_idle", f"The trainer waits for rollouts {fraction:.0%} of the time", remedies
+    if (fraction := 1 - (waiting + overlap) / step) > 0.6:
+        remedies = allow_overlap | {"raise schedule.trainers": can_raise, colocate: not can_raise}
+        yield "engines_idle", f"The engines have no work {fraction:.0%} of the time", remedies
 
 
 def _movable_trainers(settings: Settings) -> tuple[bool, bool]:
-    """Whether there could be fewer, and more. They come in whole teams and whole engines."""
+    """Returns whether there could be fewer training devices, and whether there could be more.
+
+    Devices move in whole sequence-parallel groups and whole tensor-parallel engines.
+    """
     sizes = ("trainer.sequence_parallel", "engine.tensor_parallel")
-    unit = math.lcm(*(int(_amount(settings, key, 1)) for key in sizes))
-    per_node = _amount(settings, "resources.workers_per_node", math.inf)  # "all" may be any number
-    devices = _amount(settings, "resources.nodes", 1) * per_node
-    if trainers := _amount(settings, "schedule.trainers"):
+    unit = math.lcm(*(int(_number_setting(settings, key, 1)) for key in sizes))
+    per_node = _number_setting(
+        settings, "resources.workers_per_node", math.inf
+    )  # "all" may be any number
+    devices = _number_setting(settings, "resources.nodes", 1) * per_node
+    if trainers := _number_setting(settings, "schedule.trainers"):
         return trainers > unit, trainers + unit < devices
     return devices / 3 > 1.5 * unit, 2 * unit < devices  # by default, about a third train

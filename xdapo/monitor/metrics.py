@@ -1,4 +1,4 @@
-"""The figures of a step and of an evaluation. docs/runs.md describes each."""
+"""Questions about the stored rows of metrics.jsonl. docs/runs.md describes each metric."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,12 +18,16 @@ def has_evaluation(row: Mapping[str, Any]) -> bool:
 
 
 def has_accuracy(rows: Iterable[Mapping[str, Any]], prefix: str) -> bool:
-    """Under a judger that gives only rewards, a row has one by chance: when all are cut off."""
+    """Returns whether every judged row has an accuracy under `prefix`, such as "eval/".
+
+    One row is not enough: under a judger that gives only rewards, a row still has an accuracy when
+    all of its responses are cut off.
+    """
     judged = (row for row in rows if row.get(f"{prefix}reward") is not None)
     return all(row.get(f"{prefix}accuracy") is not None for row in judged)
 
 
 def eval_scores(rows: list[dict[str, Any]]) -> dict[int, float]:
-    """By step, in one measure for the whole run: the accuracy, or else the reward."""
+    """Returns each evaluation's score by step: the accuracy if all have one, else the reward."""
     key = "eval/accuracy" if has_accuracy(rows, "eval/") else "eval/reward"
     return {row["step"]: row[key] for row in rows if row.get(key) is not None}

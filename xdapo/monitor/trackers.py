@@ -1,4 +1,7 @@
-"""TensorBoard and Weights & Biases. Each has a thread, so its faults and stalls are its own."""
+"""Sends metrics to TensorBoard and Weights & Biases.
+
+Each tracker has a thread of its own, so that its errors and stalls never reach training.
+"""
 
 import asyncio
 import importlib
@@ -22,13 +25,17 @@ _CLOSE_S = 30
 log = logging.getLogger(__name__)
 
 
-class Sink(Protocol):
+class Tracker(Protocol):
+    """An experiment tracker's library. Its calls may block or raise."""
+
     def write(self, step: int, values: dict[str, float]) -> None: ...
 
     def close(self) -> None: ...
 
 
 class TensorBoard:
+    """Writes event files to the run's `tensorboard` folder."""
+
     def __init__(self, run: Path, next_step: int) -> None:
         writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
         # After a run has gone back, this hides what it had reported of later steps.
@@ -44,6 +51,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """Logs to a W&B run. Its id is kept in the run folder, so that a resume continues it."""
+
     def __init__(self, run: Path, project: str, experiment: dict[str, Any]) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # to an address that nobody named
         wandb = importlib.import_module("wandb")
@@ -69,49 +78,64 @@ class WeightsAndBiases:
 
 
 def check_trackers(config: Trackers) -> None:
+    """Raises an InputError if a configured tracker's library is not installed."""
     for name in ("tensorboard", "wandb"):
         if getattr(config, name) and not find_spec(name):
             raise InputError(f'trackers.{name} needs its library: pip install "xdapo[{name}]"')
 
 
 class TrackerWriter:
+    """Writes each metrics row to every configured tracker, without waiting for them."""
+
     def __init__(self, config: Trackers, run: Path, experiment: dict[str, Any], next_step: int):
-        self._feeds = []
+        self._threads = []
         if config.tensorboard:
-            self._feeds.append(_Feed("TensorBoard", partial(TensorBoard, run, next_step)))
+            self._threads.append(
+                _TrackerThread("TensorBoard", partial(TensorBoard, run, next_step))
+            )
         if config.wandb:
-            opener = partial(WeightsAndBiases, run, config.wandb, experiment)
-            self._feeds.append(_Feed("Weights & Biases", opener))
+            open_tracker = partial(WeightsAndBiases, run, config.wandb, experiment)
+            self._threads.append(_TrackerThread("Weights & Biases", open_tracker))
 
     def write(self, step: int, row: Metrics) -> None:
         shown = {k: v for k, v in row.items() if k != "step" and not k.startswith("update/")}
         values = {key: value for key, value in shown.items() if value is not None}
-        for feed in self._feeds:
-            feed.submit(lambda sink: sink.write(step, values))
+        for thread in self._threads:
+            thread.submit(lambda tracker: tracker.write(step, values))
 
     async def close(self) -> None:
-        if ends := [feed.submit(lambda sink: sink.close()) for feed in self._feeds]:
-            if (await asyncio.wait(ends, timeout=_CLOSE_S))[1]:
-                log.warning("a tracker did not finish in %d s; metrics.jsonl is whole", _CLOSE_S)
-            for feed in self._feeds:
-                feed.thread.close()
+        """Closes the trackers, and gives up on any that takes too long."""
+        if not self._threads:
+            return
+        closing = [thread.submit(lambda tracker: tracker.close()) for thread in self._threads]
+        _, unfinished = await asyncio.wait(closing, timeout=_CLOSE_S)
+        if unfinished:
+            log.warning("a tracker did not finish in %d s; metrics.jsonl is whole", _CLOSE_S)
+        for thread in self._threads:
+            thread.close()
 
 
-class _Feed:
-    def __init__(self, name: str, opener: Callable[[], Sink]) -> None:
-        self.thread = WorkThread("xdapo-sink")
+class _TrackerThread:
+    """Calls one tracker on its own thread, and warns once for each streak of failures."""
+
+    def __init__(self, name: str, open_tracker: Callable[[], Tracker]) -> None:
+        self._thread = WorkThread("xdapo-tracker")
         self._name = name
-        self._opener = opener
-        self._sink: Sink | None = None
+        self._open_tracker = open_tracker
+        self._tracker: Tracker | None = None
         self._is_failing = False
 
-    def submit(self, action: Callable[[Sink], None]) -> asyncio.Future[None]:
-        return self.thread.run(self._attempt, action)
+    def submit(self, action: Callable[[Tracker], None]) -> asyncio.Future[None]:
+        return self._thread.run(self._attempt, action)
 
-    def _attempt(self, action: Callable[[Sink], None]) -> None:
+    def close(self) -> None:
+        self._thread.close()
+
+    def _attempt(self, action: Callable[[Tracker], None]) -> None:
         try:
-            self._sink = self._sink or self._opener()
-            action(self._sink)
+            if self._tracker is None:  # also after a failure to open it
+                self._tracker = self._open_tracker()
+            action(self._tracker)
             self._is_failing = False
         except Exception as error:
             if not self._is_failing:

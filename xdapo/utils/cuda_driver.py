@@ -49,7 +49,7 @@ def require_working_driver() -> None:
 
 
 def _is_too_old() -> bool | None:
-    """Returns None if the driver's version, or the one that torch needs, is unknown."""
+    """Returns whether the driver is too old for torch, or None if either version is unknown."""
     version, needed = driver_version(), _oldest_driver()
     return int(version.partition(".")[0]) < needed if version and needed else None
 

@@ -1,4 +1,4 @@
-"""Writes that a crash or a full disk leaves whole or absent, never half done."""
+"""File writes that a crash or a full disk leaves whole or absent, never half done."""
 
 import asyncio
 import os
@@ -10,11 +10,12 @@ from pathlib import Path
 
 from xdapo.errors import RunError
 
-_BLOCK = 1 << 24
+_BLOCK_BYTES = 1 << 24
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write inside the block into a RunError that names `path`."""
     try:
         yield
     except Exception as error:
@@ -28,7 +29,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def sync(*paths: Path) -> None:
-    """Puts files, or a folder's list of names, beyond the reach of a power cut."""
+    """Flushes files, or a folder's list of names, to the disk, so that they survive a power cut."""
     for path in paths:
         with writing(path):
             descriptor = os.open(path, os.O_RDONLY)
@@ -42,6 +43,7 @@ def sync(*paths: Path) -> None:
 
 
 def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
+    """Writes a file atomically: to a scratch file first, which is synced and renamed."""
     scratch = _scratch(path)
     with writing(path):
         try:
@@ -56,7 +58,10 @@ def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
 
 @asynccontextmanager
 async def publishing(target: Path) -> AsyncIterator[Path]:
-    """A folder to fill, which then appears as `target` in one move, unless it is left empty."""
+    """Yields a scratch folder to fill, and then renames it atomically to `target`.
+
+    If the folder is left empty, or the block raises, `target` stays as it was.
+    """
     scratch = _scratch(target)
     try:
         with writing(target):
@@ -77,13 +82,13 @@ def _publish(scratch: Path, target: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Renamed first, so that half a folder never stands under the whole one's name."""
+    """Deletes a folder. It is renamed first, so that half of it never stands under its name."""
     if folder.exists():
         shutil.rmtree(folder.rename(_scratch(folder)), ignore_errors=True)
 
 
 def remove_scratch(folder: Path) -> None:
-    """What a killed process left unfinished there."""
+    """Deletes the unfinished writes that a killed process left in a folder."""
     for path in folder.glob(".*.partial"):
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
@@ -92,13 +97,18 @@ def remove_scratch(folder: Path) -> None:
 
 
 def _scratch(path: Path) -> Path:
-    """Unique, since a killed run's ranks may write for a moment longer. Absolute, for the ranks."""
+    """Returns a hidden path beside `path`, to write to before a rename.
+
+    It is unique, since a killed run's ranks may write for a moment longer, and absolute, since
+    ranks may have another working directory.
+    """
     return path.absolute().with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
 
 
 def file_checksum(path: Path) -> int:
+    """Returns the CRC-32 of a file."""
     checksum = 0
     with path.open("rb") as file:
-        while block := file.read(_BLOCK):
+        while block := file.read(_BLOCK_BYTES):
             checksum = zlib.crc32(block, checksum)
     return checksum

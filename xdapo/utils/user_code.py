@@ -12,28 +12,38 @@ from xdapo.utils.threads import in_own_thread
 
 
 class UserCalls:
+    """Runs calls to a user's functions, at most `workers` at once and each with a deadline."""
+
     def __init__(self, section: str, workers: int, timeout_s: float, is_set: bool = True) -> None:
-        """`is_set`: whether the deadline is a field of that section."""
+        """`section` is the config section that error messages name.
+
+        `is_set` says whether that section has a `timeout_s` field to which they can point.
+        """
         self._section = section
-        self._turns = asyncio.Semaphore(workers)
+        self._slots = asyncio.Semaphore(workers)
         self._timeout_s = timeout_s
-        self._limit = f"{timeout_s:g} s" + f" ({section}.timeout_s)" * is_set
+        self._limit = f"{timeout_s:g} s"
+        if is_set:
+            self._limit += f" ({section}.timeout_s)"
 
     async def run(
         self, function: Callable[..., Any], args: tuple[Any, ...], keywords: Mapping[str, Any]
     ) -> Any:
+        """Returns the function's result. A sync function runs on a thread of its own."""
         call = partial(function, *args, **keywords)
-        async with self._turns:
+        async with self._slots:
             try:
                 async with asyncio.timeout(self._timeout_s) as deadline:
-                    is_async = inspect.iscoroutinefunction(function)
-                    result = call() if is_async else await in_own_thread(call)
+                    if inspect.iscoroutinefunction(function):
+                        result = call()
+                    else:
+                        result = await in_own_thread(call)
                     return await result if inspect.isawaitable(result) else result
             except (SystemExit, asyncio.CancelledError) as error:
                 task = asyncio.current_task()
                 if task and task.cancelling():
                     raise
-                # The function's own: let through, it would end the task with no word.
+                # The function raised it. If it were let through, the task would end silently.
                 raise RuntimeError(f"the {self._section} raised {error!r}") from None
             except TimeoutError:
                 if not deadline.expired():
@@ -42,25 +52,28 @@ class UserCalls:
 
 
 class ColumnBinder:
-    """For a function of two arguments, and then any of a problem's columns by name."""
+    """Chooses the columns to pass by name to a function that takes two other arguments first."""
 
     def __init__(self, function: Callable[..., Any], name: str, form: str) -> None:
+        """`name` and `form` describe the function and its expected call, for error messages."""
         self._signature = inspect.signature(function)
         parameters = list(self._signature.parameters.values())
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._positional = {parameter.name for parameter in parameters[:2]}
-        self._misfit = f"{name} cannot be called as {form}"
+        self._complaint = f"{name} cannot be called as {form}"
 
     def check(self, problem: Problem) -> None:
+        """Raises an InputError if the function cannot be called with this problem's columns."""
         try:
             self._signature.bind(None, None, **self.columns(problem))
         except TypeError as error:
             raise InputError(
-                f"{self._misfit}: {error}. "
+                f"{self._complaint}: {error}. "
                 f"The data's other columns are: {', '.join(problem.columns) or 'none'}"
             ) from None
 
     def columns(self, problem: Problem) -> dict[str, Any]:
+        """Returns the problem's columns that the function names, or all if it takes `**kwargs`."""
         return {
             name: value
             for name, value in problem.columns.items()

@@ -1,4 +1,4 @@
-"""The sinks, against their real libraries."""
+"""The trackers, against their real libraries."""
 
 import json
 import threading
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from project import lines, train
 
-from xdapo.monitor import trackers as sinks
+from xdapo.monitor import trackers
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -65,7 +65,7 @@ def log_records(data):
 
 
 @pytest.mark.parametrize("fault", ["opening", "writing", "hanging"])
-def test_a_failing_sink_never_stops_training(fault, monkeypatch, capsys):
+def test_a_failing_tracker_never_stops_training(fault, monkeypatch, capsys):
     released = threading.Event()
 
     class Broken:
@@ -78,9 +78,9 @@ def test_a_failing_sink_never_stops_training(fault, monkeypatch, capsys):
         def close(self):
             pass
 
-    monkeypatch.setattr(sinks, "TensorBoard", Broken)
-    monkeypatch.setattr(sinks, "find_spec", lambda _: True)
-    monkeypatch.setattr(sinks, "_CLOSE_S", 0.5)
+    monkeypatch.setattr(trackers, "TensorBoard", Broken)
+    monkeypatch.setattr(trackers, "find_spec", lambda _: True)
+    monkeypatch.setattr(trackers, "_CLOSE_S", 0.5)
     assert train("trackers.tensorboard=true", "steps=2", "evaluator=none") == 0
     released.set()
     notice = "did not finish" if fault == "hanging" else "TensorBoard failed"
@@ -88,6 +88,6 @@ def test_a_failing_sink_never_stops_training(fault, monkeypatch, capsys):
 
 
 def test_a_tracker_whose_library_is_missing_is_refused(monkeypatch, capsys):
-    monkeypatch.setattr(sinks, "find_spec", lambda _: None)
+    monkeypatch.setattr(trackers, "find_spec", lambda _: None)
     assert train("trackers.wandb=tests") == 2
     assert "xdapo[wandb]" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Reads the reports of a run folder, of any format, while it is being written."""
+"""Reads the metrics and samples of a run folder, of any format, even while it is written."""
 
 import json
 import math
@@ -16,13 +16,18 @@ SAMPLE_FILE = re.compile(r"(step|eval)-(\d{6,})")
 
 
 class RunReader:
+    """Reads one run's files for the dashboard, and caches what is computed from them.
+
+    A missing or damaged file reads as empty. File names are relative to the run folder.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self._cache: dict[tuple[str, str], tuple[object, Any]] = {}
         self._lock = threading.RLock()  # requests that come together share the work
 
     def stamp(self, name: str) -> tuple[int, int] | None:
-        """Changes when the file does."""
+        """Returns a value that changes when the file does, or None if there is no such file."""
         try:
             status = (self.path / name).stat()
         except OSError:
@@ -30,7 +35,7 @@ class RunReader:
         return status.st_mtime_ns, status.st_size
 
     def cached(self, name: str, use: str, compute: Callable[[], T]) -> T:
-        """For as long as that file stays as it is."""
+        """Returns `compute()`, cached under the key `use` until the file `name` changes."""
         with self._lock:
             stamp, known = self.stamp(name), self._cache.get((name, use))
             if known is None or known[0] != stamp:
@@ -38,14 +43,15 @@ class RunReader:
         value: T = known[1]
         return value
 
-    def forget(self, use: str, but: set[str]) -> None:
-        for key in [key for key in list(self._cache) if key[1] == use and key[0] not in but]:
+    def forget(self, use: str, keep: set[str]) -> None:
+        """Drops the values cached under `use`, except those of the files in `keep`."""
+        for key in [key for key in list(self._cache) if key[1] == use and key[0] not in keep]:
             self._cache.pop(key, None)
 
     def lines(self, name: str, start: int = 0) -> Iterator[tuple[int, Row]]:
-        """Each whole object with its offset. A link holds none: it could lead anywhere."""
+        """Yields the byte offset and object of each whole line of a JSONL file, from `start`."""
         try:
-            with self._unlinked(name).open("rb") as file:
+            with self._safe_path(name).open("rb") as file:
                 file.seek(start)
                 for line in file:
                     if row := _parse(line):
@@ -55,18 +61,20 @@ class RunReader:
             return
 
     def document(self, name: str) -> Row:
+        """Returns the object in a JSON file."""
         try:
-            return _parse(self._unlinked(name).read_bytes())
+            return _parse(self._safe_path(name).read_bytes())
         except OSError:
             return {}
 
-    def _unlinked(self, name: str) -> Path:
+    def _safe_path(self, name: str) -> Path:
+        """Returns a file's path, but refuses a symbolic link, which could lead anywhere."""
         if (path := self.path / name).is_symlink():
             raise PermissionError(name)
         return path
 
     def metrics(self) -> list[Row]:
-        """In order of step, with numbers alone."""
+        """Returns the rows of metrics.jsonl in order of step, with only their numeric values."""
 
         def read() -> list[Row]:
             rows = (row for _, row in self.lines("metrics.jsonl"))
@@ -79,7 +87,7 @@ class RunReader:
         return self.cached("metrics.jsonl", "rows", read)
 
     def sample_steps(self) -> dict[str, list[int]]:
-        """Of the files of training samples, under `step`, and of evaluations, under `eval`."""
+        """Returns the steps with saved samples: training's under "step", others under "eval"."""
         steps: dict[str, list[int]] = {"step": [], "eval": []}
         names = os.listdir(self.path / "samples") if (self.path / "samples").is_dir() else []
         for name in names:
@@ -97,4 +105,5 @@ def _parse(data: bytes) -> Row:
 
 
 def number(value: Any) -> float | None:
+    """Returns the value if it is a finite number, or else None."""
     return value if isinstance(value, int | float) and math.isfinite(value) else None

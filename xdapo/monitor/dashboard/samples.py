@@ -1,4 +1,4 @@
-"""Saved responses: a file's list, one in full, and the grid of evaluation problems by step."""
+"""Serves saved responses: a file's list, one in full, and the grid of evaluation problems."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from typing import Any
 from xdapo.checkpoint.folder import path_of, sample_file
 from xdapo.monitor.dashboard.reader import Row, RunReader, number
 
-_MOST_COLUMNS, _MOST_PROBLEMS = 32, 1000  # of a grid
+_MAX_COLUMNS, _MAX_PROBLEMS = 32, 1000  # of a grid
 _FEW_COLUMNS = 4
 _KINDS = ("lost", "learnt", "unsolved", "solved", "no verdict")
 _PREVIEW, _OPENING = 120, 40  # characters
@@ -21,6 +21,7 @@ _SHOWN = (*_LISTED, "problem", "gold", "answer", "parts", "error", "group")
 
 
 def listing(reader: RunReader, file: str) -> Row:
+    """Returns a short entry for each response in a file of samples, such as "step-000001"."""
     rows = [_listed(offset, row) for offset, row in reader.lines(path_of(file))]
     previews = _previews(row["problem"] for row in rows)
     for row in rows:
@@ -29,15 +30,19 @@ def listing(reader: RunReader, file: str) -> Row:
 
 
 def _previews(problems: Iterable[str]) -> dict[str, str]:
-    """Each without the instruction that it shares with others. A file may mix several of those."""
+    """Returns a short preview of each problem, without an instruction that others share.
+
+    A file may mix several instructions, so problems are grouped by their opening first.
+    """
     alike = defaultdict(list)
     for problem in set(problems):
         alike[problem[:_OPENING]].append(problem)
     previews: dict[str, str] = {}
-    for own in alike.values():
-        shared = os.path.commonprefix(own) if len(own) > 1 else ""  # noqa: RUF071 (no paths)
+    for texts in alike.values():
+        shared = os.path.commonprefix(texts) if len(texts) > 1 else ""  # noqa: RUF071 (no paths)
         cut = len(re.sub(r"\S{1,20}\Z", "", shared))  # at most 20: some scripts have no spaces
-        previews |= {text: ("… " * bool(cut) + text[cut:])[:_PREVIEW] for text in own}
+        ellipsis = "… " if cut else ""
+        previews |= {text: (ellipsis + text[cut:])[:_PREVIEW] for text in texts}
     return previews
 
 
@@ -55,17 +60,19 @@ def _listed(offset: int, row: Row) -> Row:
 
 
 def sample(reader: RunReader, file: str, offset: int) -> Row | None:
+    """Returns the response whose line starts at that byte offset, or None if none does."""
     found = next(reader.lines(path_of(file), offset), None)
     return in_full(found[1]) if found and found[0] == offset else None
 
 
 def in_full(row: Row) -> Row:
+    """Returns what the page shows of a saved response when it is opened."""
     shown = {key: row.get(key) for key in _SHOWN}
     return shown | {"reward": number(row.get("reward")), "stretches": _stretches(row)}
 
 
 def _stretches(row: Row) -> list[Row]:
-    """The response, cut where the weights changed. Format 1 did not record those places."""
+    """Cuts a response where the weight version changed. Format 1 did not record those places."""
     text, versions = str(row.get("response", "")), row.get("versions") or []
     try:
         cuts = [0, *row.get("version_starts", [0])[1:], len(text)]
@@ -76,48 +83,57 @@ def _stretches(row: Row) -> list[Row]:
 
 
 def grid_steps(reader: RunReader) -> list[int]:
-    """Every 2^n-th evaluation and the last, so that a new one seldom changes the choice."""
+    """Returns the steps of the evaluations that the grid shows: every 2^n-th, and the last.
+
+    With a power of two, a new evaluation seldom changes the choice.
+    """
     steps, stride = reader.sample_steps()["eval"], 1
-    while len(steps) > (_MOST_COLUMNS - 1) * stride:
+    while len(steps) > (_MAX_COLUMNS - 1) * stride:
         stride *= 2
     return sorted({*steps[::stride], *steps[-1:]})
 
 
 def grid(reader: RunReader) -> Row:
-    """By set: its problems, each with its share of right responses at each of `steps`."""
+    """Returns the problems of each evaluation set, with their accuracy at each of `grid_steps`."""
     steps = grid_steps(reader)
     paths = [sample_file("eval", step) for step in steps]
-    reader.forget("scores", but=set(paths))
+    reader.forget("scores", keep=set(paths))
     sets: defaultdict[str, dict[str, Row]] = defaultdict(dict)
     for column, path in enumerate(paths):
         scores = reader.cached(path, "scores", partial(_scores, reader, path))
         for (name, key), (text, score) in scores.items():
             blank = {"id": key, "problem": text, "scores": [None] * len(steps)}
             sets[name].setdefault(key, blank)["scores"][column] = score
-    return {"steps": steps, "sets": {name: _sorted(list(p.values())) for name, p in sets.items()}}
+    return {
+        "steps": steps,
+        "sets": {name: _sort_by_kind(list(p.values())) for name, p in sets.items()},
+    }
 
 
 def _scores(reader: RunReader, path: str) -> dict[tuple[str, str], tuple[str, float | None]]:
-    texts, marks = {}, defaultdict(list)
+    """Returns the preview and accuracy of each problem of one evaluation, by set and id."""
+    texts, correct = {}, defaultdict(list)
     for _, row in reader.lines(path):
         key = str(row.get("set", "default")), str(row.get("problem_id"))
         texts[key] = str(row.get("problem", ""))
         if isinstance(row.get("correct"), bool):
-            marks[key].append(row["correct"])
-    previews, shares = _previews(texts.values()), {k: round(fmean(m), 2) for k, m in marks.items()}
-    return {key: (previews[text], shares.get(key)) for key, text in texts.items()}
+            correct[key].append(row["correct"])
+    previews = _previews(texts.values())
+    accuracies = {k: round(fmean(m), 2) for k, m in correct.items()}
+    return {key: (previews[text], accuracies.get(key)) for key, text in texts.items()}
 
 
-def _sorted(problems: list[Row]) -> dict[str, Any]:
-    """Lost problems first, then learnt ones; within a kind, the easiest first."""
+def _sort_by_kind(problems: list[Row]) -> dict[str, Any]:
+    """Counts problems by kind, and sorts them: lost first, and the easiest of a kind first."""
     for problem in problems:
         problem["kind"] = _kind(problem["scores"])
     problems.sort(key=lambda p: (_KINDS.index(p["kind"]), -sum(filter(None, p["scores"]))))
     counts = dict.fromkeys(_KINDS[:-1], 0) | Counter(problem["kind"] for problem in problems)
-    return {"counts": counts, "problems": problems[:_MOST_PROBLEMS]}
+    return {"counts": counts, "problems": problems[:_MAX_PROBLEMS]}
 
 
 def _kind(scores: list[float | None]) -> str:
+    """Returns which of `_KINDS` a problem is, from its accuracy at each evaluation."""
     if (last := scores[-1]) is None:
         return "no verdict"
     known = [score for score in scores if score is not None]

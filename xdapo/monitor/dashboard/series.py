@@ -1,8 +1,9 @@
-"""Metrics as columns to plot: of one run, or the mean and range of several seeds."""
+"""Turns metrics into curves to plot: of one run, or the mean and range of several seeds."""
 
 import math
 import re
 import warnings
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -13,9 +14,10 @@ from xdapo.monitor.dashboard.reader import Row
 
 Column = NDArray[np.float64]
 Table = dict[str, Column]  # with NaN where a step has no value
+Reduction = Callable[..., Any]  # such as `np.nanmean`
 
-_MOST_STEPS, _MOST_UPDATES = 5000, 10_000  # points in a line; more are merged
-_MOST_FIGURES = 500_000  # in all of a line's evaluations, about 3.5 MB
+_MAX_STEPS, _MAX_UPDATES = 5000, 10_000  # points in a line; more are merged
+_MAX_FIGURES = 500_000  # in all of a line's evaluations, about 3.5 MB
 _TIMES = ("time/rollout_s", "time/train_s", "time/load_s", "time/eval_s")
 _PER_UPDATE = ("grad_norm", "clip_fraction", "max_log_ratio")
 _PLOTTED = re.compile(
@@ -26,6 +28,7 @@ _PLOTTED = re.compile(
 
 
 def tabulate(rows: list[Row]) -> Table:
+    """Returns a column for each metric, and derived ones such as the wall clock."""
     keys = {"step", "time/step_s", "time/wall_s", *_TIMES}.union(*rows)
     table = {key: np.array([row.get(key, np.nan) for row in rows], np.float64) for key in keys}
     spent = np.nan_to_num(table["time/step_s"]) + np.nan_to_num(table["time/eval_s"])
@@ -41,7 +44,10 @@ def tabulate(rows: list[Row]) -> Table:
 
 
 def plot(tables: list[Table]) -> dict[str, Any]:
-    """Only over the steps that all have: a mean of fewer would jump. The rest are in `ahead`."""
+    """Returns one line for one or more runs, over the steps that all of them have.
+
+    A mean over fewer runs would jump, so each run's later steps go under "ahead".
+    """
     tables = [table for table in tables if len(table["step"])] or tables
     steps = reduce(np.intersect1d, [table["step"] for table in tables])
     end = steps[-1] if len(steps) else -1
@@ -55,12 +61,15 @@ def _rows(table: Table, chosen: NDArray[np.bool_]) -> Table:
 
 
 def _line(tables: list[Table]) -> dict[str, Any]:
-    """`series` share the line's x values; `evaluations`, and each of `updates`, have their own."""
+    """Returns the curves of runs that have the same steps.
+
+    "series" share the line's x values; "evaluations", and each of "updates", have their own.
+    """
     steps, keys = tables[0]["step"], sorted(set().union(*tables))
-    stride, absent = max(1, math.ceil(len(steps) / _MOST_STEPS)), np.full(len(steps), np.nan)
+    stride, absent = max(1, math.ceil(len(steps) / _MAX_STEPS)), np.full(len(steps), np.nan)
 
     def aligned(key: str) -> Column:
-        """[runs, steps]"""
+        """Returns one metric of every run, with shape [runs, steps]."""
         return np.stack([table.get(key, absent) for table in tables])
 
     wall = aligned("wall").mean(axis=0)
@@ -74,57 +83,70 @@ def _line(tables: list[Table]) -> dict[str, Any]:
             },
             "evaluations": _evaluations(figures, steps, wall),
             "updates": {
-                name: _by_update([aligned(key) for key in own], steps, wall)
+                name: _by_update([aligned(key) for key in update_keys], steps, wall)
                 for name in _PER_UPDATE
-                if (own := _update_keys(name, keys)) and len(steps)
+                if (update_keys := _update_keys(name, keys)) and len(steps)
             },
         }
 
 
 def _evaluations(figures: dict[str, Column], steps: Column, wall: Column) -> dict[str, Any]:
-    """Too many are thinned and not merged, so that each stays at its step with its interval."""
+    """Returns the evaluation curves.
+
+    If there are too many points they are thinned, not merged, so that each stays at its step with
+    its interval.
+    """
     known = [np.isfinite(values).all(axis=0) for values in figures.values()]
     places = np.flatnonzero(np.any(known, axis=0))
-    stride = math.ceil(len(places) * max(1 / _MOST_STEPS, len(figures) / _MOST_FIGURES))
+    stride = math.ceil(len(places) * max(1 / _MAX_STEPS, len(figures) / _MAX_FIGURES))
     places = np.union1d(places[:: max(stride, 1)], places[-1:])
     series = {key: _curve(values[:, places], 1, np.mean) for key, values in figures.items()}
     return _axes(steps[places], wall[places], 1) | {"series": series}
 
 
 def _update_keys(name: str, keys: list[str]) -> list[str]:
-    own = [key for key in keys if re.fullmatch(rf"update/{name}/\d+", key)]
-    return sorted(own, key=lambda key: (len(key), key)) or [k for k in keys if k == f"train/{name}"]
+    """Returns a metric's per-update keys in order, or else its per-step key if it has one."""
+    update_keys = [key for key in keys if re.fullmatch(rf"update/{name}/\d+", key)]
+    return sorted(update_keys, key=lambda key: (len(key), key)) or [
+        k for k in keys if k == f"train/{name}"
+    ]
 
 
 def _by_update(columns: list[Column], steps: Column, wall: Column) -> dict[str, Any]:
-    """A step's updates are spread over the way to it. Merging keeps the largest, so spikes show."""
+    """Returns a curve with a point for each optimizer update, spread evenly within its step.
+
+    Merging keeps the largest value, so that spikes show.
+    """
     values = np.stack(columns, axis=-1).reshape(len(columns[0]), -1)
     places = (steps[:, None] - 1 + np.arange(1, len(columns) + 1) / len(columns)).ravel()
-    stride = math.ceil(len(places) / _MOST_UPDATES)
+    stride = math.ceil(len(places) / _MAX_UPDATES)
     axes = _axes(places, np.interp(places, steps, wall), stride)
     return axes | _curve(values, stride, np.nanmax)
 
 
 def _axes(steps: Column, wall: Column, stride: int) -> dict[str, Any]:
     axes = {"step": steps, "wall": wall}
-    return {name: _plain(_merged(values, stride, np.nanmax), 8) for name, values in axes.items()}
+    return {name: _as_list(_merged(values, stride, np.nanmax), 8) for name, values in axes.items()}
 
 
-def _curve(values: Column, stride: int, merge: Any) -> dict[str, Any]:
-    parts: dict[str, Any] = {"y": np.mean} | (
-        {"low": np.min, "high": np.max} if len(values) > 1 else {}
-    )
+def _curve(values: Column, stride: int, merge: Reduction) -> dict[str, Any]:
+    """Returns the mean of `values` [runs, points] over runs and, for several, the range."""
+    parts: dict[str, Reduction] = {"y": np.mean}
+    if len(values) > 1:
+        parts |= {"low": np.min, "high": np.max}
     return {
-        name: _plain(_merged(over_runs(values, axis=0), stride, merge), 4)
+        name: _as_list(_merged(over_runs(values, axis=0), stride, merge), 4)
         for name, over_runs in parts.items()
     }
 
 
-def _merged(values: Column, stride: int, merge: Any) -> Column:
+def _merged(values: Column, stride: int, merge: Reduction) -> Column:
+    """Merges every `stride` neighbouring points into one."""
     padded = np.append(values, np.full(-len(values) % stride, np.nan))
     merged: Column = merge(padded.reshape(-1, stride), axis=1)
     return merged
 
 
-def _plain(values: Column, digits: int) -> list[float | None]:
+def _as_list(values: Column, digits: int) -> list[float | None]:
+    """Returns the values for JSON: rounded to significant digits, with None in place of NaN."""
     return [float(f"{v:.{digits}g}") if math.isfinite(v) else None for v in values.tolist()]

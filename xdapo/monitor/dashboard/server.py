@@ -13,21 +13,27 @@ from xdapo.monitor.dashboard.page import as_json, render
 from xdapo.monitor.dashboard.reader import SAMPLE_FILE, RunReader
 
 # Any port, as an SSH tunnel may change it. Under another name, another site could read the page.
-_OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
-_OF_A_RUN = re.compile(
+_LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
+_RUN_ADDRESS = re.compile(
     rf"/api/(?P<what>\w+)/(?P<run>\d{{1,6}})(/(?P<file>{SAMPLE_FILE.pattern})(/(?P<at>\d{{1,15}}))?)?"
 )
 
 
 class Dashboard(ThreadingHTTPServer):
+    """The HTTP server of the page, and of the JSON that the page polls."""
+
     def __init__(self, readers: list[RunReader], port: int) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
         self.readers = readers
 
     def answer(self, address: str) -> Any:
-        if address in ("/api/states", "/api/curves"):
-            return (states if address.endswith("states") else curves)(self.readers)
-        if not (parts := _OF_A_RUN.fullmatch(address)) or int(parts["run"]) >= len(self.readers):
+        """Returns the JSON value for an `/api/` address, or None if there is none."""
+        if address == "/api/states":
+            return states(self.readers)
+        if address == "/api/curves":
+            return curves(self.readers)
+        parts = _RUN_ADDRESS.fullmatch(address)
+        if not parts or int(parts["run"]) >= len(self.readers):
             return None
         reader = self.readers[int(parts["run"])]
         match parts["what"], parts["file"], parts["at"]:
@@ -43,12 +49,14 @@ class Dashboard(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Serves one GET request, if it was addressed to localhost."""
+
     server: Dashboard
 
     def do_GET(self) -> None:
         with suppress(ConnectionError):
             address = self.path.partition("?")[0]
-            if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
+            if not _LOCAL_HOST.fullmatch(self.headers.get("Host", "")):
                 self.send_error(HTTPStatus.FORBIDDEN, "open it as localhost")
             elif address == "/":
                 self._send(render(), "text/html")
@@ -70,4 +78,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *arguments: Any) -> None:
-        """The page asks every two seconds."""
+        """Logs nothing, since the page polls every two seconds."""
