@@ -77,6 +77,6 @@ class Scorer:
         errors = [error for error in self._last_calls if error]
         if len(errors) > self._config.max_error_rate * _ERROR_RATE_CALLS:
             raise RunError(
-                f"the judger failed on {len(errors)} of the last {len(self._last_calls)} responses, "
-                f"above judger.max_error_rate; first with {errors[0]}"
+                f"the judger failed on {len(errors)} of the last {len(self._last_calls)} "
+                f"responses, above judger.max_error_rate; first with {errors[0]}"
             )
