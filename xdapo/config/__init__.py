@@ -1,8 +1,15 @@
-"""What a config module is written with: `from xdapo import config as c`."""
+"""The classes that an experiment is written with: `from xdapo import config as c`.
+
+Each is a frozen pydantic model, which `help()` describes field by field. Read experiment.py first:
+`Experiment` holds all the other sections. loading.py runs a config file, overrides.py applies
+`key=value` arguments, and resuming.py says which fields may change when a run is resumed.
+"""
 
 from xdapo.config.adaptive import Augmentation, Curriculum, TemperatureControl
 from xdapo.config.agents import Dialogue, Tools
+from xdapo.config.checkpoint import Checkpoint
 from xdapo.config.data import Data, Source
+from xdapo.config.engine import VLLM, Embedded
 from xdapo.config.experiment import Experiment
 from xdapo.config.judging import (
     FunctionJudger,
@@ -13,23 +20,13 @@ from xdapo.config.judging import (
     WeightedJudger,
 )
 from xdapo.config.loss import Critic, PolicyLoss
+from xdapo.config.model import LoRA, Model
 from xdapo.config.reporting import EvalSet, Evaluator, Trackers
-from xdapo.config.sections import (
-    VLLM,
-    Checkpoint,
-    Colocated,
-    Disaggregated,
-    DynamicSampling,
-    Embedded,
-    LoRA,
-    Model,
-    Overlong,
-    Resources,
-    Sampler,
-    Synchronous,
-    Trainer,
-)
+from xdapo.config.resources import Resources
+from xdapo.config.rollout import DynamicSampling, Overlong, Sampler
+from xdapo.config.schedule import Colocated, Disaggregated, Synchronous
 from xdapo.config.sizes import by_size
+from xdapo.config.trainer import Trainer
 
 __all__ = [
     "VLLM",

@@ -1,18 +1,32 @@
-"""What changes the draws as a run goes on. docs/adaptive.md describes every field."""
+"""The configs of the parts that change which prompts are drawn, and how, as a run goes on."""
 
 from typing import Annotated, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from xdapo.config.base import Section, Share, Text
+from xdapo.config.base import Fraction, Section, Text
 
 
 class TemperatureControl(Section):
+    """Raises the sampling temperature while rewards are low, and lowers it while they are high.
+
+    The rules are in docs/adaptive.md#temperature-control.
+    """
+
     low: float = 0.3
+    """Below this mean reward, each step divides the temperature by `factor`."""
+
     high: float = 0.8
+    """Above this mean reward, each step multiplies the temperature by `factor`."""
+
     factor: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    """The ratio by which the temperature changes in one step."""
+
     bounds: tuple[PositiveFloat, PositiveFloat] = (0.5, 1.5)
+    """The lowest and the highest temperature."""
+
     window: Annotated[int, Field(gt=10)] = 100
+    """How many of the latest rewards are in the mean."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -22,13 +36,18 @@ class TemperatureControl(Section):
 
 
 class Augmentation(Section):
-    probability: Share = 0.3
+    """Rephrases some prompts' last message with a template (docs/adaptive.md#augmentation)."""
+
+    probability: Fraction = 0.3
+    """The chance that a drawn prompt is rephrased, once for its whole group."""
+
     templates: Annotated[tuple[str, ...], Field(min_length=1)] = (
         "Here is a task for you. {problem}",
         "Read this with care, and then respond.\n{problem}",
         "I need help with the following.\n{problem}",
         "{problem}\nBe clear and precise.",
     )
+    """The phrasings to choose from. Each holds `{problem}`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -38,6 +57,18 @@ class Augmentation(Section):
 
 
 class Curriculum(Section):
-    column: Text | None = None  # None: `difficulty` if the data has it, or else the results so far
-    start: Share = 0.3
-    widen_steps: PositiveInt | None = None  # None: the whole run
+    """Draws from the easiest problems first, and widens evenly to all of them.
+
+    The rules are in docs/adaptive.md#curriculum.
+    """
+
+    column: Text | None = None
+    """The column of the difficulty: a number, text with one number (`Level 3`), or easy, medium or
+    hard. `a.b` is b within a. `None` takes `difficulty` if the data has it, or else the results so
+    far."""
+
+    start: Fraction = 0.3
+    """The fraction of the problems that is open at first."""
+
+    widen_steps: PositiveInt | None = None
+    """The step at which all problems are open. `None` is the end of the run."""

@@ -1,30 +1,39 @@
-"""What all sections of a config have in common."""
+"""The base class of every config section, and the field types that sections share."""
 
 import os
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-Share = Annotated[float, Field(gt=0, le=1)]
+from xdapo.config.docstrings import docstring_with_fields
+
+Fraction = Annotated[float, Field(gt=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 
 
 def is_function(value: Any) -> bool:
-    """A class is callable too, but one that stands for a section only lacks its parentheses."""
+    """Returns whether the value can be called and is not a class.
+
+    A class is callable too, but one given in a section's place only lacks its parentheses.
+    """
     return callable(value) and not isinstance(value, type)
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    """A frozen, validated part of a config. The docstring under each field describes it."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        cls.__doc__ = docstring_with_fields(cls)
 
     def replace(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed."""
+        """Returns a validated copy with some fields changed."""
         return type(self)(**{**dict(self), **changes})
 
     @model_validator(mode="before")

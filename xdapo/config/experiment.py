@@ -1,4 +1,4 @@
-"""A whole experiment, and the checks that span its sections."""
+"""The config of a whole experiment, and the checks that span its sections."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Self
@@ -12,45 +12,110 @@ from pydantic import (
     model_validator,
 )
 
-from xdapo.config import sections as s
 from xdapo.config.adaptive import Augmentation, Curriculum, TemperatureControl
 from xdapo.config.agents import AnyAgent
 from xdapo.config.base import Section, Text, is_function
+from xdapo.config.checkpoint import Checkpoint
 from xdapo.config.data import Data
+from xdapo.config.engine import VLLM, Embedded
 from xdapo.config.judging import AnyJudger, MathJudger, StyleJudger
 from xdapo.config.loss import PolicyLoss
+from xdapo.config.model import Model
 from xdapo.config.reporting import DEFAULT_SET, EvalSet, Evaluator, Trackers
+from xdapo.config.resources import Resources
+from xdapo.config.resuming import OnResume
+from xdapo.config.rollout import DynamicSampling, Overlong, Sampler
+from xdapo.config.schedule import Colocated, Disaggregated, Synchronous
+from xdapo.config.trainer import Trainer
 
-Schedule = s.Colocated | s.Synchronous | s.Disaggregated
+Schedule = Colocated | Synchronous | Disaggregated
 
 
 class Experiment(Section):
-    name: Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
-    steps: PositiveInt | None = None
-    epochs: PositiveInt | None = None
+    """Everything that defines a run: its model, data, rewards, algorithm and devices."""
+
+    name: Annotated[str, Field(pattern=r"^\w[\w.+-]*$"), OnResume.FREE]
+    """The run's name, which names its folder."""
+
+    steps: Annotated[PositiveInt | None, OnResume.FREE] = None
+    """The run's length in training steps. Set exactly one of `steps` and `epochs`."""
+
+    epochs: Annotated[PositiveInt | None, OnResume.FREE] = None
+    """The run's length in passes over the data."""
+
     seed: NonNegativeInt = 0
-    work_dir: Text | None = None  # None: runs/<name>
-    model: s.Model = s.Model()
-    data: Data = Data()
-    resources: s.Resources = s.Resources()
-    engine: Annotated[s.Embedded | s.VLLM, Field(discriminator="kind")] = s.Embedded()
-    sampler: s.Sampler = s.Sampler()
-    agent: AnyAgent | None = None  # None: one turn
+    """The seed of the problem order and of sampling."""
+
+    work_dir: Annotated[Text | None, OnResume.FREE] = None
+    """The run folder. `None` is `runs/NAME`."""
+
+    model: Annotated[Model, OnResume.REPLAYED] = Model()
+    """The model to train."""
+
+    data: Annotated[Data, OnResume.FREE] = Data()
+    """The problems, and how they become prompts. On a resume its fields may change as long as the
+    training problems, prompts, answers, columns and weights stay the same."""
+
+    resources: Annotated[Resources, OnResume.FREE] = Resources()
+    """The devices to use."""
+
+    engine: Annotated[Embedded | VLLM, Field(discriminator="kind"), OnResume.FREE] = Embedded()
+    """What generates the rollouts: `c.Embedded` or `c.VLLM`."""
+
+    sampler: Sampler = Sampler()
+    """A step's batch size, and how its responses are sampled."""
+
+    agent: AnyAgent | None = None
+    """Gives a rollout several turns: `c.Tools`, `c.Dialogue`, or a function that replies. `None` is
+    one turn."""
+
     temperature_control: TemperatureControl | None = None
+    """A `c.TemperatureControl` adapts the sampling temperature to the rewards."""
+
     augmentation: Augmentation | None = None
+    """A `c.Augmentation` rephrases some prompts."""
+
     curriculum: Curriculum | None = None
+    """A `c.Curriculum` draws easy problems first."""
+
     progress_bonus: NonNegativeFloat = 0.0
-    schedule: Annotated[Schedule, Field(discriminator="kind")] = s.Colocated()
-    filter: s.DynamicSampling | None = s.DynamicSampling()
+    """This times the last rise in a problem's mean reward is added to its rewards
+    (docs/adaptive.md#rewards). It needs `loss.advantage="batch"` or a critic."""
+
+    schedule: Annotated[Schedule, Field(discriminator="kind")] = Colocated()
+    """How generation and training share the devices: `c.Colocated`, `c.Synchronous` or
+    `c.Disaggregated`."""
+
+    filter: DynamicSampling | None = DynamicSampling()
+    """Which groups are trained on: `c.DynamicSampling`, or a function that says so. `None` trains
+    on all."""
+
     judger: AnyJudger = MathJudger()
-    overlong: s.Overlong | None = None
-    loss: PolicyLoss = PolicyLoss()
-    trainer: s.Trainer = s.Trainer()
-    evaluator: Evaluator | None = Evaluator()
-    checkpoint: s.Checkpoint = s.Checkpoint()
-    trackers: Trackers = Trackers()
+    """What gives each response its reward: a reward function, or one of the judgers of
+    docs/judging.md."""
+
+    overlong: Annotated[Overlong | None, OnResume.REPLAYED] = None
+    """A `c.Overlong` penalises long responses, or masks those cut off."""
+
+    loss: Annotated[PolicyLoss, OnResume.REPLAYED] = PolicyLoss()
+    """The policy loss."""
+
+    trainer: Annotated[Trainer, OnResume.REPLAYED] = Trainer()
+    """The optimizer, and the trainer's use of memory."""
+
+    evaluator: Annotated[Evaluator | None, OnResume.FREE] = Evaluator()
+    """When and on what the run evaluates. `None` turns evaluation off."""
+
+    checkpoint: Annotated[Checkpoint, OnResume.FREE] = Checkpoint()
+    """When checkpoints and exports are written."""
+
+    trackers: Annotated[Trackers, OnResume.FREE] = Trackers()
+    """Sends the metrics to TensorBoard or Weights & Biases too."""
+
     # Left out of dumps, and so of the stored settings: a callback's state is no setting.
-    callbacks: Annotated[tuple[Callable[..., Any], ...], Field(exclude=True)] = ()
+    callbacks: Annotated[tuple[Callable[..., Any], ...], Field(exclude=True), OnResume.FREE] = ()
+    """Functions, sync or async, that are each called as `f(metrics)` after every step. One that
+    raises `xdapo.StopTraining` ends the run as finished (docs/python.md)."""
 
     _size: str | None = None  # which size `by_size` chose, and why
 
@@ -67,7 +132,7 @@ class Experiment(Section):
     @field_validator("filter", mode="before")
     @classmethod
     def _function_as_filter(cls, value: Any) -> Any:
-        return s.DynamicSampling(keep=value) if is_function(value) else value
+        return DynamicSampling(keep=value) if is_function(value) else value
 
     @field_validator("callbacks", mode="before")
     @classmethod
@@ -88,26 +153,32 @@ class Experiment(Section):
 
     @property
     def has_temperature(self) -> bool:
+        """Whether training rollouts may be sampled at a temperature other than 1."""
         return self.sampler.temperature != 1 or self.temperature_control is not None
 
     @property
     def logprobs_are_comparable(self) -> bool:
-        """vLLM reports log-probs before both the temperature and the cuts, or after both."""
+        """Whether the engine's log-probs are of the same distribution as the trainer's."""
+        if self.engine.reports_tempered_uncut_logprobs:
+            return True
         sampler = self.sampler
         cuts = sampler.top_p < 1 or sampler.top_k is not None or sampler.min_tokens > 0
-        return not (isinstance(self.engine, s.VLLM) and cuts and self.has_temperature)
+        return not (cuts and self.has_temperature)
 
     @property
     def eval_sets(self) -> dict[str, EvalSet]:
-        """Named sets take the place of a held-out slice, but not of `data.eval`."""
+        """The sets that are evaluated, by name, the headline first.
+
+        Named sets take the place of a held-out slice, but not of `data.eval`.
+        """
         if not self.evaluator:
             return {}
-        has_default = self.data.eval or not self.evaluator.sets
-        default = {DEFAULT_SET: self.evaluator.default_set} if has_default else {}
-        return default | self.evaluator.sets
+        if self.evaluator.sets and self.data.eval is None:
+            return dict(self.evaluator.sets)
+        return {DEFAULT_SET: self.evaluator.default_set} | self.evaluator.sets
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_sizes(self) -> Self:
         sampler, trainer = self.sampler, self.trainer
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("set exactly one of steps and epochs")
@@ -126,6 +197,10 @@ class Experiment(Section):
                 f"overlong.buffer_tokens ({self.overlong.buffer_tokens}) exceeds "
                 f"sampler.max_tokens ({sampler.max_tokens})"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_scoring(self) -> Self:
         metric = self.filter.metric if self.filter else "correct"
         if metric not in ("correct", "reward") and not self.judger.may_give(metric):
             raise ValueError(
@@ -138,6 +213,10 @@ class Experiment(Section):
                 "the evaluator's own sampling is for data.eval, which is not set: each of "
                 "evaluator.sets has its own"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
         if self.loss.old_logprobs == "engine" and not self.logprobs_are_comparable:
             raise ValueError(
                 "with a temperature and also top_p, top_k or min_tokens, vLLM cannot report the "
@@ -165,8 +244,9 @@ class Experiment(Section):
             )
         if self.curriculum and any(source.weight for source in self.data.sources("train")):
             raise ValueError("a curriculum chooses the problems, so sources cannot have weights")
-        by_correct = self.filter and not self.filter.keep and self.filter.metric == "correct"
-        if by_correct and isinstance(self.judger, StyleJudger):
+        if self.filter is None or self.filter.keep:
+            return self
+        if self.filter.metric == "correct" and isinstance(self.judger, StyleJudger):
             raise ValueError(
                 "the style judger calls no response correct: set filter.metric=reward or "
                 "filter=none"

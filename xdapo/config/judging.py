@@ -1,4 +1,4 @@
-"""The judgers. docs/judging.md describes every field."""
+"""The configs of the judgers, which give each response its reward."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -14,36 +14,59 @@ from pydantic import (
 )
 
 from xdapo.config.base import BelowOne, Section, Text, is_function
+from xdapo.config.resuming import OnResume
 
 _OUTERMOST_ONLY = {"cut_off", "max_error_rate"}  # they are about a whole response, or a whole run
 _RESERVED_PARTS = ("correct", "reward", "overlong")
 
 
 class JudgerSection(Section):
+    """The settings that every judger has, and what a judger needs and gives."""
+
     after: Text | None = None
+    """A marker such as `"</think>"`. Only the text after the last one is judged, and without it
+    there is no answer."""
+
     cut_off: Literal["wrong", "judge"] = "wrong"
-    max_error_rate: BelowOne = 0.1
+    """What a response that was cut at the limit gets: `"wrong"` without being read, or `"judge"` to
+    judge it."""
+
+    max_error_rate: Annotated[BelowOne, OnResume.FREE] = 0.1
+    """The run stops if the judger fails on more than this fraction of 200 calls."""
 
     @property
     def needs_stated_answer(self) -> bool:
-        """Whether it finds only an answer in a set format, which the prompt must ask for."""
+        """Whether the judger finds answers only in a set format, which prompts must ask for."""
         return False
 
     def needs_gold(self, columns: Mapping[str, Any]) -> bool:
-        """Whether a problem with these columns is of no use without a short gold answer."""
+        """Returns whether a problem with these columns is of no use without a short gold answer."""
         return True
 
     def may_give(self, part: str) -> bool:
-        """Whether every verdict could hold a part of this name."""
+        """Returns whether every verdict could hold a part of this name."""
         return False
 
 
 class MathJudger(JudgerSection):
+    """Compares the meaning of a response's answer with the gold
+    (docs/judging.md#the-math-judger)."""
+
     kind: Literal["math"] = "math"
+    """Names the kind, as in the override `judger=math`. It is never set by hand."""
+
     extract: Literal["stated", "last_number"] = "stated"
-    workers: PositiveInt = 2
-    timeout_s: PositiveFloat = 5.0
+    """Which answer is taken: the last `"stated"` one (in a box, or after `Answer:` or `####`), or
+    the `"last_number"`."""
+
+    workers: Annotated[PositiveInt, OnResume.FREE] = 2
+    """The processes that compare expressions. They start when first needed."""
+
+    timeout_s: Annotated[PositiveFloat, OnResume.FREE] = 5.0
+    """The most seconds for one answer, once it has a worker."""
+
     too_hard: Literal["error", "wrong"] = "error"
+    """What an answer that runs out of time or memory is: an `"error"`, or `"wrong"`."""
 
     @property
     def needs_stated_answer(self) -> bool:
@@ -51,7 +74,13 @@ class MathJudger(JudgerSection):
 
 
 class StrictJudger(JudgerSection):
+    """Matches the text after the last `Answer:` with the gold, as the DAPO release does.
+
+    The rules are in docs/judging.md#the-papers-string-match.
+    """
+
     kind: Literal["strict"] = "strict"
+    """Names the kind, as in the override `judger=strict`. It is never set by hand."""
 
     @property
     def needs_stated_answer(self) -> bool:
@@ -59,8 +88,14 @@ class StrictJudger(JudgerSection):
 
 
 class StyleJudger(JudgerSection):
+    """Rewards a response's ending, length and variety, with no gold (docs/adaptive.md#rewards)."""
+
     kind: Literal["style"] = "style"
+    """Names the kind, as in the override `judger=style`. It is never set by hand."""
+
     cut_off: Literal["wrong", "judge"] = "judge"
+    """What a response that was cut at the limit gets: `"judge"` to judge it, or `"wrong"` without
+    being read."""
 
     def needs_gold(self, columns: Mapping[str, Any]) -> bool:
         return False
@@ -70,10 +105,23 @@ class StyleJudger(JudgerSection):
 
 
 class FunctionJudger(JudgerSection):
+    """Scores with your own reward function (docs/judging.md#your-own-judger).
+
+    A plain `judger=f` is short for `c.FunctionJudger(function=f)`.
+    """
+
     kind: Literal["function"] = "function"
+    """Names the kind, as in the override `judger=function`. It is never set by hand."""
+
     function: Callable[..., Any]
-    workers: PositiveInt = 16
-    timeout_s: PositiveFloat = 60.0
+    """`function(response, answer, **columns)`, sync or async, returns a bool, a number or an
+    `xdapo.Verdict`."""
+
+    workers: Annotated[PositiveInt, OnResume.FREE] = 16
+    """The most calls that run at once."""
+
+    timeout_s: Annotated[PositiveFloat, OnResume.FREE] = 60.0
+    """A call that takes more seconds than this is an error."""
 
     def needs_gold(self, columns: Mapping[str, Any]) -> bool:
         return False
@@ -83,13 +131,18 @@ class FunctionJudger(JudgerSection):
 
 
 class _Combination(JudgerSection):
+    """A judger that is made of other judgers."""
+
     judgers: Annotated[dict[Text, "AnyJudger"], Field(min_length=1)]
+    """The inner judgers or functions: by name in a `c.WeightedJudger`, and by `data_source` in a
+    `c.SourceJudger`."""
 
     @property
     def needs_stated_answer(self) -> bool:
         return any(judger.needs_stated_answer for judger in self.judgers.values())
 
     def _all_inner(self) -> Iterator[tuple[str, JudgerSection]]:
+        """Yields each judger within this one, at any depth, with its name."""
         for name, judger in self.judgers.items():
             yield name, judger
             if isinstance(judger, _Combination):
@@ -113,19 +166,28 @@ class _Combination(JudgerSection):
 
     @field_serializer("judgers")
     def _without_outermost_settings(self, judgers: dict[str, JudgerSection]) -> dict[str, Any]:
+        """Dumps the inner judgers without the settings that have no effect on them."""
         return {name: inner.model_dump(exclude=_OUTERMOST_ONLY) for name, inner in judgers.items()}
 
 
 class WeightedJudger(_Combination):
+    """Adds up several judgers' weighted rewards (docs/judging.md#combining-judgers)."""
+
     kind: Literal["weighted"] = "weighted"
-    weights: dict[str, NonNegativeFloat] = {}  # 1 for a judger that is not named
+    """Names the kind, as in the override `judger=weighted`. It is never set by hand."""
+
+    weights: dict[str, NonNegativeFloat] = {}
+    """Each judger's weight, by name; 1 for one that is left out. With 0, a judger adds nothing to
+    the reward but keeps its part."""
 
     def needs_gold(self, columns: Mapping[str, Any]) -> bool:
         return any(judger.needs_gold(columns) for judger in self.judgers.values())
 
     def may_give(self, part: str) -> bool:
         name, _, inner_part = part.partition("/")
-        return name in self.judgers and (name == part or self.judgers[name].may_give(inner_part))
+        if name not in self.judgers:
+            return False
+        return name == part or self.judgers[name].may_give(inner_part)
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -144,18 +206,21 @@ class WeightedJudger(_Combination):
 
 
 class SourceJudger(_Combination):
+    """Gives each problem to the judger that its `data_source` column names, or else to `"*"`."""
+
     kind: Literal["source"] = "source"
+    """Names the kind, as in the override `judger=source`. It is never set by hand."""
 
     def needs_gold(self, columns: Mapping[str, Any]) -> bool:
         judger = self.judgers.get(str(columns.get("data_source"))) or self.judgers.get("*")
-        return bool(judger and judger.needs_gold(columns))
+        return judger is not None and judger.needs_gold(columns)
 
     def may_give(self, part: str) -> bool:
         return all(judger.may_give(part) for judger in self.judgers.values())
 
 
-def _shorthand(value: Any) -> Any:
-    """A plain function, or a kind's name as an override gives it."""
+def _expand_shorthand(value: Any) -> Any:
+    """Turns a plain function, or a kind's name as an override gives it, into a judger."""
     if isinstance(value, str):
         return {"kind": value}
     return FunctionJudger(function=value) if is_function(value) else value
@@ -164,7 +229,7 @@ def _shorthand(value: Any) -> Any:
 AnyJudger = Annotated[
     MathJudger | StrictJudger | StyleJudger | FunctionJudger | WeightedJudger | SourceJudger,
     Field(discriminator="kind"),
-    BeforeValidator(_shorthand),
+    BeforeValidator(_expand_shorthand),
 ]
 WeightedJudger.model_rebuild()
 SourceJudger.model_rebuild()

@@ -7,10 +7,12 @@ from pydantic import ValidationError
 
 from xdapo.config.base import Section
 
-_OPTIONS = ("constrained-", "literal[")  # how pydantic names those of a union in a location
+# In an error's location, pydantic's names for the members of a union start with these.
+_UNION_MEMBERS = ("constrained-", "literal[")
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
+    """Returns the message for an unknown name, with the nearest known one or else all of them."""
     names = [candidate for candidate in known if candidate != "kind"]
     if close := get_close_matches(name, names, n=1):
         return f"unknown {what} {name!r}; did you mean {close[0]!r}?"
@@ -18,19 +20,22 @@ def unknown(what: str, name: str, known: Iterable[str]) -> str:
 
 
 def explain(error: ValidationError) -> str:
-    owner = next((c for c in _subclasses(Section) if c.__name__ == error.title), None)
+    """Returns one line for each fault in a config, which names the field."""
+    section = next((c for c in _subclasses(Section) if c.__name__ == error.title), None)
     lines: list[str] = []
     for item in error.errors():
         location = [str(part) for part in item["loc"]]
-        if item["type"] == "extra_forbidden" and owner and len(location) == 1:
-            lines.append(f"{error.title}: {unknown('field', location[0], owner.model_fields)}")
+        if item["type"] == "extra_forbidden" and section and len(location) == 1:
+            lines.append(f"{error.title}: {unknown('field', location[0], section.model_fields)}")
             continue
         message = item["msg"].removeprefix("Value error, ")
         # A number or a word, such as "auto", fails once as each. Both go in one line.
-        option = location.pop() if location and location[-1].startswith(_OPTIONS) else ""
-        if option.startswith("literal[") and lines:
-            lines[-1] += f" (it may also be {option.removeprefix('literal[').removesuffix(']')})"
-            continue
+        if location and location[-1].startswith(_UNION_MEMBERS):
+            member = location.pop()
+            if member.startswith("literal[") and lines:
+                words = member.removeprefix("literal[").removesuffix("]")
+                lines[-1] += f" (it may also be {words})"
+                continue
         if item["type"] not in ("value_error", "missing"):
             message += f", not {item['input']!r}"
         if error.title != "Experiment":

@@ -50,15 +50,26 @@ _PAPER: dict[str, Any] = {
 
 
 def differences(experiment: c.Experiment) -> dict[str, dict[str, Any]]:
-    """By field, or by section where that is off."""
+    """Returns the experiment's value ("here") and the paper's for each field in which they differ.
+
+    A section that is off is listed once, in place of its fields.
+    """
     found = {}
-    for field, paper in _PAPER.items():
+    for field, in_paper in _PAPER.items():
         section, _, name = field.partition(".")
         value = getattr(experiment, section)
-        if name and value is None:
-            found[section] = {"here": None, "paper": "on"}
-        elif (value := getattr(value, name) if name else value) != paper:
-            is_plain = value is None or isinstance(value, str | int | float)
-            shown = value if is_plain else getattr(value, "__name__", "on")
-            found[field] = {"here": shown, "paper": paper}
+        if name:
+            if value is None:
+                found[section] = {"here": None, "paper": "on"}
+                continue
+            value = getattr(value, name)
+        if value != in_paper:
+            found[field] = {"here": _as_scalar(value), "paper": in_paper}
     return found
+
+
+def _as_scalar(value: object) -> str | float | None:
+    """Returns a scalar as it is, a function's name, or "on" for a section."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return getattr(value, "__name__", "on")

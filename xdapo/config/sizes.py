@@ -7,14 +7,18 @@ from xdapo.errors import InputError
 
 
 def by_size(*, full: Experiment, small: Experiment) -> Experiment:
-    """The one that SIZE names; by default `full` where there is a GPU and MODEL_PATH is set."""
-    size, reason = _choose()
+    """Returns the experiment that the variable SIZE names.
+
+    Without SIZE, that is `full` where there is a GPU and MODEL_PATH is set, and otherwise `small`.
+    """
+    size, reason = _choose_size()
     chosen = (full if size == "full" else small).model_copy()
     chosen._size = f"{size} size, because {reason}"
     return chosen
 
 
-def _choose() -> tuple[str, str]:
+def _choose_size() -> tuple[str, str]:
+    """Returns the size, and the reason for it."""
     if size := os.environ.get("SIZE"):
         if size not in ("full", "small"):
             raise InputError(f"SIZE is {size!r}: it must be full or small")

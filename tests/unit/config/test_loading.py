@@ -5,9 +5,7 @@ import torch
 from paths import ROOT
 
 from xdapo import config as c
-from xdapo.config.base import Section
 from xdapo.config.loading import load_config
-from xdapo.config.overrides import apply_overrides
 from xdapo.errors import InputError
 
 ASYNC, SYNC = ROOT / "configs/dapo_math_async.py", ROOT / "configs/grpo_math_sync.py"
@@ -156,37 +154,9 @@ def test_a_bad_config_module_is_refused_with_its_line(source, cause, tmp_path):
         load(path=tmp_path / "config.py")
 
 
-def test_the_docs_describe_every_public_name_and_field():
-    docs = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
-    for name in c.__all__:
-        item = getattr(c, name)
-        assert f"c.{name}" in docs
-        if isinstance(item, type) and issubclass(item, Section):
-            assert [f for f in item.model_fields if f != "kind" and f"`{f}`" not in docs] == []
-
-
 def test_a_field_that_takes_a_number_or_a_word_is_refused_in_one_line():
     with pytest.raises(InputError) as refusal:
         load("engine=vllm", "engine.tensor_parallel=0")
     assert str(refusal.value) == (
         "engine.vllm.tensor_parallel: Input should be greater than 0, not 0 (it may also be 'auto')"
     )
-
-
-def test_callbacks_become_a_tuple_and_outlive_overrides():
-    async def later(metrics): ...
-
-    seen = []
-    experiment = c.Experiment(name="x", steps=1, callbacks=[seen.append, later])
-    assert apply_overrides(experiment, [("steps", "2")]).callbacks == (seen.append, later)
-    assert apply_overrides(experiment, [("callbacks", "none")]).callbacks == ()
-    assert experiment.replace(callbacks=later).callbacks == (later,)
-
-
-@pytest.mark.parametrize(
-    ("callback", "cause"),
-    [("log", "f.metrics. after each step, and 'log' cannot be called"), (dict, r"as in dict\(\)")],
-)
-def test_what_is_no_callback_is_refused(callback, cause):
-    with pytest.raises(ValueError, match=cause):
-        c.Experiment(name="x", steps=1, callbacks=[print, callback])

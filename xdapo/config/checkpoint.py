@@ -1,0 +1,32 @@
+"""The config of checkpoints and exports."""
+
+from pydantic import (
+    PositiveInt,
+)
+
+from xdapo.config.base import Section, Text
+
+
+class Checkpoint(Section):
+    """When checkpoints and exports are written, and which are kept. docs/resume.md says more."""
+
+    every: PositiveInt | None = 10
+    """The steps between checkpoints, or `None` for no regular ones. There is also one at the end,
+    at a stop and after a replay."""
+
+    keep_last: PositiveInt = 2
+    """How many of the newest checkpoints are kept. The journal is kept from the oldest of them."""
+
+    keep_every: PositiveInt | None = None
+    """Each multiple of this step gets a checkpoint that is kept for good."""
+
+    keep_best: bool = True
+    """The step of the best evaluation gets a checkpoint, which is kept until there is a better
+    one."""
+
+    start_from: Text | None = None
+    """The folder of another run's checkpoint, to fork from. A fork needs a `work_dir` of its
+    own."""
+
+    export_every: PositiveInt | None = None
+    """The steps between exports to `hf/step-N`. `None` exports only at the end."""
