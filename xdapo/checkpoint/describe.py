@@ -1,10 +1,16 @@
-"""A config's values as JSON that is the same in every process, the user's code included."""
+"""Turns a config's values, the user's functions included, into JSON that a resume can compare.
+
+A function becomes `name (code DIGEST)`. That is the same in every process, and whether the function
+is defined in a config file, a script, a notebook or an imported module.
+"""
 
 import ast
 import hashlib
 import inspect
 import json
 import re
+import symtable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from textwrap import dedent
@@ -12,6 +18,7 @@ from typing import Any
 
 
 def as_json(value: Any) -> Any:
+    """Returns the value as JSON data, with a description of each object that JSON cannot hold."""
     return json.loads(json.dumps(value, default=_describe))
 
 
@@ -19,52 +26,117 @@ def digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
 
 
+def legacy_descriptions(value: Any) -> dict[str, str]:
+    """Returns today's description of each object in the value, by a regex for its older form.
+
+    Older runs stored an object's module with its name. Their digest of a function also took in each
+    global whose name was merely a word of its source, such as an argument's name.
+    """
+    found = {}
+
+    def describe(item: Any) -> Any:
+        text = _describe(item)
+        if not isinstance(text, str):
+            return text
+        if callable(item):
+            legacy_text = _describe_callable(item, legacy=True)
+            found[rf".+\.({re.escape(text)}|{re.escape(legacy_text)})"] = text
+        elif text.startswith("<"):
+            found[rf"<.+\.{re.escape(text[1:])}"] = text
+        return text
+
+    json.dumps(value, default=describe)
+    return found
+
+
 def _describe(value: Any) -> Any:
     if isinstance(value, partial):
         return {"function": value.func, "args": value.args, "keywords": value.keywords}
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
-    if not callable(value):
-        return re.sub(r" at 0x\w+", "", repr(value))
-    code = value if hasattr(value, "__qualname__") else type(value)
-    name = f"{getattr(code, '__module__', None)}.{code.__qualname__}"
-    return f"{name} (code {digest(repr(_behaviour(value, seen=[])))[:8]})"
+    if callable(value):
+        return _describe_callable(value, legacy=False)
+    # The default repr holds the address and the module, and neither is a setting.
+    text = re.sub(r" at 0x\w+", "", repr(value))
+    return re.sub(rf"^<{re.escape(type(value).__module__)}\.", "<", text)
 
 
-def _behaviour(value: Any, seen: list[Any]) -> list[Any]:
-    """Its source, the plain values that it reads, and the same of its module's other functions."""
-    seen.append(value := inspect.unwrap(value))
-    owner = getattr(value, "__self__", value)
-    if not inspect.isfunction(owner):
-        named = dict(getattr(owner, "__dict__", {}))
-        source = _source(owner if isinstance(owner, type) else type(owner))
+def _describe_callable(value: Callable[..., Any], legacy: bool) -> str:
+    name = getattr(value, "__qualname__", type(value).__qualname__)
+    return f"{name} (code {digest(repr(_behaviour(value, seen=[], legacy=legacy)))[:8]})"
+
+
+def _behaviour(value: Callable[..., Any], seen: list[Any], legacy: bool) -> list[Any]:
+    """Returns a callable's source, the constants that it reads, and the same for its helpers.
+
+    Its helpers are the functions of its own module that it names. `seen` holds those already done.
+    """
+    value = inspect.unwrap(value)
+    seen.append(value)
+    owner = getattr(value, "__self__", value)  # of a method, the object
+    if inspect.isfunction(owner):
+        source = _source(owner)
+        variables = _variables_read(owner, source, legacy)
     else:
-        named, source = dict(enumerate(owner.__defaults__ or ())), _source(owner)
-        with suppress(ValueError):  # an enclosing function's variable that has no value yet
-            named |= inspect.getclosurevars(owner).nonlocals
-        # By the words of its source, since bytecode differs between versions of Python.
-        words = re.findall(r"\w+", source)
-        named |= {word: owner.__globals__[word] for word in words if word in owner.__globals__}
+        source = _source(owner if isinstance(owner, type) else type(owner))
+        variables = dict(getattr(owner, "__dict__", {}))
     found: list[Any] = [source]
-    for name, item in named.items():
-        if _is_plain(item):
+    for name, item in variables.items():
+        if not legacy and name in ("__name__", "__module__", "__file__", "__firstlineno__"):
+            continue  # they say where the code is, not what it does
+        if _is_constant(item):
             found.append((name, as_json(item)))
-        elif inspect.isfunction(item) and item.__module__ == value.__module__ and item not in seen:
-            found.append(_behaviour(item, seen))
+        elif (
+            inspect.isfunction(item)
+            and item.__module__ == value.__module__
+            and inspect.unwrap(item) not in seen
+        ):
+            found.append(_behaviour(item, seen, legacy))
     return found
 
 
-def _is_plain(value: Any) -> bool:
-    """Lists and dicts are left out: they are as often a cache or a log as a setting."""
+def _variables_read(function: Any, source: str, legacy: bool) -> dict[int | str, Any]:
+    """Returns a function's defaults by position, and its closure and globals by name."""
+    variables: dict[int | str, Any] = dict(enumerate(function.__defaults__ or ()))
+    with suppress(ValueError):  # an enclosing function's variable that has no value yet
+        variables.update(inspect.getclosurevars(function).nonlocals.items())
+    # Names come from the source, since bytecode differs between versions of Python.
+    names = re.findall(r"\w+", source)
+    if not legacy:
+        # A notebook has many globals, `_` among them, whose names a function uses for its locals.
+        with suppress(SyntaxError):  # the source need not stand alone; then every word counts
+            global_names = set(_global_names(symtable.symtable(source, "<function>", "exec")))
+            names = [name for name in names if name in global_names]
+        names = [name for name in names if name not in function.__code__.co_freevars]
+    for name in names:
+        if name in function.__globals__:
+            variables[name] = function.__globals__[name]
+    return variables
+
+
+def _global_names(scope: symtable.SymbolTable) -> Iterator[str]:
+    """Yields the globals that a scope and the scopes within it read."""
+    for symbol in scope.get_symbols():
+        if symbol.is_global() and symbol.is_referenced():
+            yield symbol.get_name()
+    for inner in scope.get_children():
+        yield from _global_names(inner)
+
+
+def _is_constant(value: Any) -> bool:
+    """Returns whether the value is a number, a string, a regex, or a tuple or frozenset of those.
+
+    Lists and dicts are left out: they are as often a cache or a log as a setting.
+    """
     if isinstance(value, tuple | frozenset):
-        return all(map(_is_plain, value))
+        return all(map(_is_constant, value))
     return isinstance(value, str | int | float | re.Pattern)
 
 
 def _source(code: Any) -> str:
-    """Without comments or layout."""
+    """Returns a function's or class's source without comments or layout, or "" if it has none."""
     try:
-        source = dedent(inspect.getsource(code))
+        source = dedent(_class_source(code) if isinstance(code, type) else inspect.getsource(code))
     except (OSError, TypeError):
         return ""
     with suppress(SyntaxError):  # a lambda's lines need not stand alone
@@ -73,3 +145,19 @@ def _source(code: Any) -> str:
             nodes = [node for node in ast.walk(nodes[0]) if isinstance(node, ast.Lambda)]
         return "\n".join(map(ast.unparse, nodes))
     return source
+
+
+def _class_source(cls: type) -> str:
+    """Returns a class's source, from the file or the notebook cell that holds its methods.
+
+    `inspect.getsource` looks in the file of the class's module, which a notebook does not have.
+    """
+    for method in filter(inspect.isfunction, vars(cls).values()):
+        with suppress(OSError, SyntaxError):  # a generated method has no source
+            lines, index = inspect.findsource(inspect.unwrap(method))
+            for node in ast.walk(ast.parse("".join(lines))):
+                if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+                    start = min(part.lineno for part in (node, *node.decorator_list)) - 1
+                    if start <= index < (node.end_lineno or 0):
+                        return "".join(lines[start : node.end_lineno])
+    return inspect.getsource(cls)
