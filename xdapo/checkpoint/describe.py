@@ -157,7 +157,7 @@ def _class_source(cls: type) -> str:
             lines, index = inspect.findsource(inspect.unwrap(method))
             for node in ast.walk(ast.parse("".join(lines))):
                 if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
-                    start = min(part.lineno for part in (node, *node.decorator_list)) - 1
+                    start = min([node.lineno, *(item.lineno for item in node.decorator_list)]) - 1
                     if start <= index < (node.end_lineno or 0):
                         return "".join(lines[start : node.end_lineno])
     return inspect.getsource(cls)

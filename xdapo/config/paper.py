@@ -54,7 +54,7 @@ def differences(experiment: c.Experiment) -> dict[str, dict[str, Any]]:
 
     A section that is off is listed once, in place of its fields.
     """
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
     for field, in_paper in _PAPER.items():
         section, _, name = field.partition(".")
         value = getattr(experiment, section)
