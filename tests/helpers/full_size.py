@@ -25,13 +25,15 @@ MODELS = {
 
 
 def full_config(name):
-    model_type, sizes, own = MODELS[name]
+    model_type, sizes, changes = MODELS[name]
     usual = {"vocab_size": 151936, "max_position_embeddings": 32768, "eos_token_id": EOS}
-    return AutoConfig.for_model(model_type, **dict(zip(_KEYS, sizes, strict=True)), **(usual | own))
+    return AutoConfig.for_model(
+        model_type, **dict(zip(_KEYS, sizes, strict=True)), **(usual | changes)
+    )
 
 
 def save_without_weights(folder, name):
-    """The model's config and the tiny tokenizer: all that `xdapo check --gpu-gb` reads."""
+    """Saves the model's config and the tiny tokenizer: all that `xdapo check --gpu-gb` reads."""
     full_config(name).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(folder)

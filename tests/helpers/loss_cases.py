@@ -8,7 +8,7 @@ ESTIMATORS = ("k1", "abs", "k2", "k3")
 CRITIC = c.Critic(lr=0.03, gamma=0.9, lam=0.8)
 LOSSES = {
     **{kind: c.PolicyLoss(type=kind) for kind in ("grpo", "dr_grpo", "rloo", "gspo", "cispo")},
-    "own": c.PolicyLoss(type=reference.reinforce),
+    "custom": c.PolicyLoss(type=reference.reinforce),
     "batch_advantage": c.PolicyLoss(advantage="batch"),
     "masked_tis": c.PolicyLoss(tis_mode="mask"),
     "sequence_tis": c.PolicyLoss(tis_level="sequence"),

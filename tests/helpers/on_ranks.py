@@ -31,19 +31,20 @@ from xdapo.trainer.stats import step_metrics
 from xdapo.trainer.worker import TrainWorker
 
 
-def handed_on(case, worker, folder):
+def save_and_restore(case, worker, folder):
     """Saves its state, then restores that of the case with the next fewer ranks, if that ran."""
-    if not case.get("hands_on"):
+    if not case.get("saves"):
         return None
     count = case["ranks"]
 
     def state():
         kinds, by_rank = worker.optimizer.tensors().values(), [None] * count
-        dist.all_gather_object(by_rank, [t.cpu().clone() for own in kinds for t in own.values()])
+        dist.all_gather_object(by_rank, [t.cpu().clone() for kind in kinds for t in kind.values()])
         return reference.flat(torch.cat(rows) for rows in zip(*by_rank, strict=True))
 
-    (own := folder / f"checkpoint-{count}").mkdir(exist_ok=True)
-    stored, saved = worker.save(own, version=1)["trainer"], state()
+    checkpoint = folder / f"checkpoint-{count}"
+    checkpoint.mkdir(exist_ok=True)
+    stored, saved = worker.save(checkpoint, version=1)["trainer"], state()
     if (earlier := folder / f"checkpoint-{count - 1}").exists():
         del worker.optimizer._moments  # as in a worker that has just started
         worker.restore(earlier, stored | {"ranks": count - 1})
@@ -65,12 +66,12 @@ def run_case(case, rank, device, shared):
             parameter.data = parameter.data.to(case["dtype"])
         add_adapters(model, case["lora"], seed=0)
     size = config.trainer.sequence_parallel
-    team = dist.new_subgroups(size)[0] if size > 1 else None
-    ranks = ParallelDims(device, rank, count, team)
+    group = dist.new_subgroups(size)[0] if size > 1 else None
+    dims = ParallelDims(device, rank, count, group)
     settings = Model(kernels=case["kernels"])
     with _failing_checks() if rank == case["fails_on"] else nullcontext():
         worker = TrainWorker(
-            model, config.trainer, config.loss, case["dtype"], ranks, settings=settings
+            model, config.trainer, config.loss, case["dtype"], dims, settings=settings
         )
     masters, step, updates = worker.optimizer.masters, worker.optimizer.step, []
 
@@ -84,15 +85,15 @@ def run_case(case, rank, device, shared):
 
     worker.optimizer.step = spy
     batch = compute_advantages(case["groups"], config.loss, config.trainer.updates, case["lr"])
-    per_rank = RankAssigner(
-        config, 32, worker.policy.packs_sequences, count // size
-    ).assign_to_ranks(batch)
+    assigner = RankAssigner(config, 32, worker.policy.packs_sequences, count // size)
+    per_rank = assigner.assign_to_ranks(batch)
     stats = [None] * count
     dist.all_gather_object(stats, worker.step(per_rank[rank // size], case["lr"]))
     with tempfile.TemporaryDirectory() as folder:
         worker.export(Path(folder))
-        exported = None if rank else AutoModelForCausalLM.from_pretrained(folder).parameters()
-        exported = exported and reference.flat(exported)
+        exported = None
+        if rank == 0:
+            exported = reference.flat(AutoModelForCausalLM.from_pretrained(folder).parameters())
     return {
         "updates": updates,
         "metrics": step_metrics(stats[::size]),
@@ -105,7 +106,7 @@ def run_case(case, rank, device, shared):
         "weights": whole(masters),
         "exported": exported,
         "dtypes": {(p.requires_grad, p.dtype) for p in model.parameters()},
-        "saved_and_restored": handed_on(case, worker, shared),
+        "saved_and_restored": save_and_restore(case, worker, shared),
     }
 
 
@@ -134,10 +135,10 @@ def main():
         with torch.device("meta"):
             make_model(name)  # imports its code
     for count in sorted({case["ranks"] for case in cases.values()}):
-        own = {name: case for name, case in cases.items() if case["ranks"] == count}
+        of_count = {name: case for name, case in cases.items() if case["ranks"] == count}
         ranks = [
             multiprocessing.get_context("fork").Process(
-                target=run_rank, args=(own, rank, count, device_type, Path(sys.argv[2]))
+                target=run_rank, args=(of_count, rank, count, device_type, Path(sys.argv[2]))
             )
             for rank in range(count)
         ]

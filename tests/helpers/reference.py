@@ -9,7 +9,7 @@ import torch
 
 
 def padded_scores(model, rows, value_head=None):
-    """For each (prompt, rollout): the log-prob, entropy and value of each response token."""
+    """Returns each (prompt, rollout)'s log-probs, entropies, values and rollout log-probs."""
     sequences = [[*prompt.tolist(), *rollout.ids.tolist()] for prompt, rollout in rows]
     width = max(map(len, sequences))
     batch = torch.tensor([s + [1] * (width - len(s)) for s in sequences], device=model.device)
@@ -23,15 +23,17 @@ def padded_scores(model, rows, value_head=None):
     for row, (prompt, rollout) in enumerate(rows):
         places = slice(len(prompt) - 1, len(sequences[row]) - 1)
         logprobs = (output.logits[row, places] / rollout.temperature).log_softmax(-1)
-        own = logprobs[range(len(logprobs)), rollout.ids.tolist()]
+        chosen = logprobs[range(len(logprobs)), rollout.ids.tolist()]
         entropy = -(logprobs.exp() * logprobs).sum(-1)
-        values = value_head(output.hidden_states[-1][row, places])[:, 0] if value_head else own * 0
+        values = (
+            value_head(output.hidden_states[-1][row, places])[:, 0] if value_head else chosen * 0
+        )
         kept = [
             math.isfinite(x) and bool(m)
             for x, m in zip(rollout.logprobs, rollout.mask, strict=True)
         ]
-        engine = own.new_tensor(rollout.logprobs)
-        result.append([x[torch.tensor(kept)] for x in (own, entropy, values, engine)])
+        rollout_logprobs = chosen.new_tensor(rollout.logprobs)
+        result.append([x[torch.tensor(kept)] for x in (chosen, entropy, values, rollout_logprobs)])
     return result
 
 
@@ -86,8 +88,8 @@ def clipped_loss(log_ratio, advantage, config):
     return loss
 
 
-def token_loss(new, old, engine, advantage, config):
-    return clipped_loss(new - old, advantage, config) * importance(old - engine, config)
+def token_loss(new, old, rollout_logprobs, advantage, config):
+    return clipped_loss(new - old, advantage, config) * importance(old - rollout_logprobs, config)
 
 
 def kl(x, estimator):
@@ -104,8 +106,8 @@ def reinforce(new, old, advantages):
 
 
 def token_losses(now, before, frozen, advantage, reward, config):
-    (new, entropy, values, engine), (old, _, old_values, _) = now, before
-    old = engine if config.old_logprobs == "engine" else old
+    (new, entropy, values, rollout_logprobs), (old, _, old_values, _) = now, before
+    old = rollout_logprobs if config.old_logprobs == "engine" else old
     advantages = [advantage] * len(new)
     if config.critic:
         advantages = gae(old_values.tolist(), reward, config.critic)
@@ -119,7 +121,11 @@ def token_losses(now, before, frozen, advantage, reward, config):
         else:
             log_ratio = (new - old).mean() if config.type == "gspo" else new[t] - old[t]
             loss = clipped_loss(log_ratio, a, config)
-        gap = (old - engine).sum() if config.tis_level == "sequence" else old[t] - engine[t]
+        gap = (
+            (old - rollout_logprobs).sum()
+            if config.tis_level == "sequence"
+            else old[t] - rollout_logprobs[t]
+        )
         loss = loss * importance(gap.item(), config)
         if config.kl_coef:
             loss = loss + config.kl_coef * kl(new[t] - frozen[0][t], config.kl_estimator)
@@ -143,7 +149,10 @@ def update_loss(
     batch=None,
     max_tokens=40,
 ):
-    """`heads` are the critic's, now and before the step. `batch` is the step's, if it is larger."""
+    """Returns the loss of an update on `groups`.
+
+    `heads` are the critic's, now and before the step. `batch` is the step's, if it is larger.
+    """
     rows, batch = rows_of(groups), batch or groups
     advantages = dict(
         zip((r for _, r in rows_of(batch)), advantages_of(batch, config.advantage), strict=True)
@@ -169,7 +178,7 @@ def trained(*modules):
 
 
 def check_updates(start, groups, config, updates, metrics, tolerance=1e-5, frozen=None):
-    """`updates` are the trainer's weights and raw gradient at each update of one step."""
+    """Checks one step. `updates` are the trainer's weights and raw gradient at each update."""
     size = len(groups) // config.trainer.updates
     parts = [groups[n * size : (n + 1) * size] for n in range(config.trainer.updates)]
     first_head = torch.nn.Linear(start.config.hidden_size, 1) if config.loss.critic else None

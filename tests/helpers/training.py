@@ -5,12 +5,7 @@ import copy
 import numpy as np
 import reference
 import torch
-from tiny import (
-    VOCABULARY,
-    make_group,
-    make_rollout,
-    own_logprobs,
-)
+from tiny import VOCABULARY, make_group, make_rollout, own_logprobs
 
 from xdapo import config as c
 from xdapo.algo.advantages import compute_advantages
@@ -33,7 +28,7 @@ def experiment(loss=None, overlong=None, **trainer):
 
 
 def batch(model, seed=0):
-    """Unequal lengths, shared starts, twins, a group with no advantage, and stale log-probs."""
+    """Returns groups with unequal lengths, shared starts, twins, zero advantages and staleness."""
     rng = np.random.default_rng(seed)
 
     def tokens(count):
@@ -66,9 +61,9 @@ def make_worker(model, config, dtype=torch.float32, **options):
 
 
 def take_step(worker, config, groups, lr):
-    [microbatches] = RankAssigner(config, 32, worker.policy.packs_sequences).assign_to_ranks(
-        compute_advantages(groups, config.loss, config.trainer.updates, lr)
-    )
+    assigner = RankAssigner(config, hidden_size=32, packs_sequences=worker.policy.packs_sequences)
+    scored = compute_advantages(groups, config.loss, config.trainer.updates, lr)
+    [microbatches] = assigner.assign_to_ranks(scored)
     return step_metrics([worker.step(microbatches, lr)])
 
 

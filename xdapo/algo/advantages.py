@@ -1,4 +1,4 @@
-"""From rewards to advantages: against siblings, against the batch, or against a critic."""
+"""Turns rewards into advantages: against the group, against the batch, or against a critic."""
 
 import numpy as np
 import torch
@@ -12,37 +12,48 @@ from xdapo.types import Batch, Group
 def compute_advantages(groups: list[Group], loss: PolicyLoss, updates: int, lr: float) -> Batch:
     """Computes each response's advantage, and splits the groups among a step's updates."""
     rewards = [[verdict.reward for _, verdict in group.verdicts()] for group in groups]
-    scored = list(zip(groups, response_scores(loss, rewards), strict=True))
-    parts = np.array_split(np.arange(len(groups)), min(updates, len(groups)))
-    return Batch([[scored[index] for index in part] for part in parts], lr)
+    scored = list(zip(groups, _response_advantages(loss, rewards), strict=True))
+    minibatches = np.array_split(np.arange(len(groups)), min(updates, len(groups)))
+    return Batch([[scored[index] for index in indices] for indices in minibatches], lr)
 
 
-def response_scores(config: PolicyLoss, groups: list[list[float]]) -> list[list[float]]:
-    """Each reward's advantage. A critic needs the model for that, so it gets the rewards."""
+def _response_advantages(config: PolicyLoss, by_group: list[list[float]]) -> list[list[float]]:
+    """Returns the advantage of each reward of each group.
+
+    With a critic it returns the rewards themselves. The trainer turns them into advantages with
+    `gae`, since that needs the model's values.
+    """
     if config.critic:
-        return groups
+        return by_group
     if config.advantage != "batch":
-        return [advantages(rewards, config.advantage).tolist() for rewards in groups]
-    scores = iter(advantages([reward for rewards in groups for reward in rewards]).tolist())
-    return [[next(scores) for _ in rewards] for rewards in groups]
+        return [group_advantages(rewards, config.advantage).tolist() for rewards in by_group]
+    all_rewards = [reward for rewards in by_group for reward in rewards]
+    advantages = iter(group_advantages(all_rewards).tolist())
+    return [[next(advantages) for _ in rewards] for rewards in by_group]
 
 
-def advantages(rewards: list[float], kind: str = "group") -> NDArray[np.float64]:
+def group_advantages(rewards: list[float], estimator: str = "group") -> NDArray[np.float64]:
+    """Returns the rewards less their mean, scaled as the estimator (`loss.advantage`) says."""
     values, count = np.array(rewards, np.float64), len(rewards)
     if (values == values[0]).all():  # equal floats can still have a nonzero deviation
         return np.zeros_like(values)
     divisors = {"group": values.std(ddof=1) + 1e-6, "centred": 1.0, "rloo": (count - 1) / count}
-    scaled: NDArray[np.float64] = (values - values.mean()) / divisors[kind]
+    scaled: NDArray[np.float64] = (values - values.mean()) / divisors[estimator]
     return scaled
 
 
 def gae(config: Critic, values: Tensor, rewards: Tensor, lengths: list[int]) -> Tensor:
-    """Per token. `rewards` repeats each response's reward, which is paid at its last token."""
-    left = torch.cat([torch.arange(n - 1, -1, -1) for n in lengths]).to(values.device)
-    total = torch.where(left == 0, rewards, config.gamma * values.roll(-1)) - values
-    reach = 1
-    while reach < max(lengths):  # each round doubles the tokens that a sum covers
-        later = torch.where(left >= reach, total.roll(-reach), 0)
-        total = total + (config.gamma * config.lam) ** reach * later
-        reach *= 2
-    return total
+    """Returns each token's generalised advantage estimate, for responses laid end to end.
+
+    `values` and `rewards` are [tokens]. `rewards` repeats each response's reward for all of its
+    tokens, but it is paid only at the last.
+    """
+    tokens_left = torch.cat([torch.arange(n - 1, -1, -1) for n in lengths]).to(values.device)
+    # These start as the TD errors. Each round doubles the tokens that their discounted sum covers.
+    advantages = torch.where(tokens_left == 0, rewards, config.gamma * values.roll(-1)) - values
+    span = 1
+    while span < max(lengths):
+        later = torch.where(tokens_left >= span, advantages.roll(-span), 0)
+        advantages = advantages + (config.gamma * config.lam) ** span * later
+        span *= 2
+    return advantages

@@ -15,29 +15,38 @@ _MAX_KL = 10.0
 
 @dataclass(frozen=True)
 class LossInputs:
-    """One value for each unmasked token of some whole responses."""
+    """Holds what a loss reads of some whole responses, which are laid end to end.
 
-    new: Tensor  # log-probs under the weights being trained
-    old: Tensor  # the trainer's before the step's first update, or else the engine's
-    engine: Tensor  # recorded at sampling
+    Every tensor is [tokens], and leaves out the masked tokens.
+    """
+
+    logprobs: Tensor  # under the weights being trained
+    old_logprobs: Tensor  # the trainer's before the step's first update, or else the rollout's
+    rollout_logprobs: Tensor  # recorded by the engine at sampling
     advantages: Tensor
-    shares: Tensor  # each token's weight in its update's mean
+    loss_weights: Tensor  # each token's weight in its update's mean
     lengths: list[int]  # how many of the tokens each response has
     entropy: Tensor
-    reference: Tensor | None = None  # log-probs, if there is a KL term
+    ref_logprobs: Tensor | None = None  # the reference model's, if there is a KL term
     value_errors: Tensor | None = None  # the critic's values less the returns
 
 
 @dataclass(frozen=True)
 class LossOutput:
-    loss: Tensor  # these tokens' part of the update's loss
-    clipped: Tensor  # bool per token: a clip changed it
-    capped: Tensor  # bool per token: its importance weight was truncated or masked
-    terms: dict[str, Tensor]  # per token, before their coefficients
+    """Holds the loss of some responses, and the per-token values that the metrics report."""
+
+    loss: Tensor  # a scalar: these tokens' part of the update's loss
+    clipped: Tensor  # [tokens] of bool: a clip changed the token's loss
+    capped: Tensor  # [tokens] of bool: its importance weight was truncated or masked
+    terms: dict[str, Tensor]  # [tokens] each: the KL and the value loss, before their coefficients
 
 
-def token_shares(config: PolicyLoss, lengths: list[int], max_tokens: int) -> list[float]:
-    """The weight of one token of each response, given all the unmasked lengths of an update."""
+def token_loss_weights(config: PolicyLoss, lengths: list[int], max_tokens: int) -> list[float]:
+    """Returns, for each response, the weight of one of its tokens in the update's loss.
+
+    `lengths` are the unmasked lengths of the whole update. So the losses of its packs only have to
+    be summed, and the gradient does not depend on how they are spread over packs and ranks.
+    """
     if config.type in ("grpo", "gspo"):
         return [1 / (len(lengths) * length) for length in lengths]
     total = len(lengths) * max_tokens if config.type == "dr_grpo" else sum(lengths)
@@ -45,30 +54,34 @@ def token_shares(config: PolicyLoss, lengths: list[int], max_tokens: int) -> lis
 
 
 def policy_loss(config: PolicyLoss, inputs: LossInputs) -> LossOutput:
+    """Returns the importance-weighted policy loss, plus the KL, entropy and value terms."""
     if callable(config.type):
-        loss = _users(config.type, inputs)
+        loss = _custom_loss(config.type, inputs)
         clipped = torch.zeros_like(loss, dtype=torch.bool)
+    elif config.type == "cispo":
+        loss, clipped = _cispo_loss(config, inputs)
     else:
-        loss, clipped = (_cispo if config.type == "cispo" else _clipped)(config, inputs)
-    weights, capped = _importance(config, inputs)
+        loss, clipped = _ppo_clip_loss(config, inputs)
+    weights, capped = _importance_weights(config, inputs)
     loss = loss * weights
     terms = {}
-    if inputs.reference is not None:
-        terms["kl"] = kl_estimate(config.kl_estimator, inputs.new - inputs.reference)
+    if inputs.ref_logprobs is not None:
+        terms["kl"] = kl_estimate(config.kl_estimator, inputs.logprobs - inputs.ref_logprobs)
         loss = loss + config.kl_coef * terms["kl"]
     if config.entropy_coef:
         loss = loss - config.entropy_coef * inputs.entropy
     if config.critic and inputs.value_errors is not None:
         terms["value_loss"] = inputs.value_errors.square()
         loss = loss + config.critic.coef * terms["value_loss"]
-    return LossOutput((loss * inputs.shares).sum(), clipped, capped, terms)
+    return LossOutput((loss * inputs.loss_weights).sum(), clipped, capped, terms)
 
 
-def _clipped(config: PolicyLoss, inputs: LossInputs) -> tuple[Tensor, Tensor]:
-    advantages, log_ratio = inputs.advantages, inputs.new - inputs.old
+def _ppo_clip_loss(config: PolicyLoss, inputs: LossInputs) -> tuple[Tensor, Tensor]:
+    """Returns PPO's clipped loss for each token, and whether a clip changed it."""
+    advantages, log_ratio = inputs.advantages, inputs.logprobs - inputs.old_logprobs
     if config.type == "gspo":
-        log_ratio = _over_responses(torch.mean, log_ratio, inputs.lengths)
-    ratio = _exp(log_ratio)
+        log_ratio = _reduce_per_response(torch.mean, log_ratio, inputs.lengths)
+    ratio = _clamped_exp(log_ratio)
     unclipped = -advantages * ratio
     loss = torch.maximum(
         unclipped, -advantages * ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
@@ -78,53 +91,67 @@ def _clipped(config: PolicyLoss, inputs: LossInputs) -> tuple[Tensor, Tensor]:
     return loss, loss != unclipped
 
 
-def _cispo(config: PolicyLoss, inputs: LossInputs) -> tuple[Tensor, Tensor]:
-    ratio = _exp(inputs.new.detach() - inputs.old)
+def _cispo_loss(config: PolicyLoss, inputs: LossInputs) -> tuple[Tensor, Tensor]:
+    """Returns CISPO's loss for each token, and whether its ratio was clipped."""
+    ratio = _clamped_exp(inputs.logprobs.detach() - inputs.old_logprobs)
     bounded = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
-    return -bounded * inputs.advantages * inputs.new, bounded != ratio
+    return -bounded * inputs.advantages * inputs.logprobs, bounded != ratio
 
 
-def _users(function: Callable[..., Tensor], inputs: LossInputs) -> Tensor:
+def _custom_loss(function: Callable[..., Tensor], inputs: LossInputs) -> Tensor:
+    """Calls a user's `f(new, old, advantages)` on each response, and joins the tokens' losses."""
     losses = []
-    columns = (x.split(inputs.lengths) for x in (inputs.new, inputs.old, inputs.advantages))
-    for new, old, advantages in zip(*columns, strict=True):
-        losses.append(loss := function(new, old, advantages))
-        if not (isinstance(loss, Tensor) and loss.shape == new.shape and loss.requires_grad):
+    for logprobs, old_logprobs, advantages in zip(
+        inputs.logprobs.split(inputs.lengths),
+        inputs.old_logprobs.split(inputs.lengths),
+        inputs.advantages.split(inputs.lengths),
+        strict=True,
+    ):
+        loss = function(logprobs, old_logprobs, advantages)
+        if not (isinstance(loss, Tensor) and loss.shape == logprobs.shape and loss.requires_grad):
             raise InputError(
-                f"loss.type must give a loss for each of a response's {len(new)} tokens, as a "
+                f"loss.type must give a loss for each of a response's {len(logprobs)} tokens, as a "
                 f"tensor that depends on `new`, not {loss!r:.80}"
             )
+        losses.append(loss)
     return torch.cat(losses)
 
 
-def _importance(config: PolicyLoss, inputs: LossInputs) -> tuple[Tensor | float, Tensor]:
-    """What corrects for stale or quantized rollouts, and where it was over the cap."""
+def _importance_weights(config: PolicyLoss, inputs: LossInputs) -> tuple[Tensor | float, Tensor]:
+    """Returns the weights of truncated importance sampling, and which were over the cap.
+
+    They correct for rollouts that were sampled with stale or quantized weights.
+    """
     if config.tis_cap is None:
-        return 1.0, torch.zeros_like(inputs.old, dtype=torch.bool)
-    log_ratio = inputs.old - inputs.engine
+        return 1.0, torch.zeros_like(inputs.old_logprobs, dtype=torch.bool)
+    log_ratio = inputs.old_logprobs - inputs.rollout_logprobs
     if config.tis_level == "sequence":
-        log_ratio = _over_responses(torch.sum, log_ratio, inputs.lengths)
-    weights = _exp(log_ratio)
+        log_ratio = _reduce_per_response(torch.sum, log_ratio, inputs.lengths)
+    weights = _clamped_exp(log_ratio)
     capped = weights > config.tis_cap
     return weights.masked_fill(capped, 0 if config.tis_mode == "mask" else config.tis_cap), capped
 
 
 def kl_estimate(estimator: str, log_ratio: Tensor) -> Tensor:
-    """`log_ratio` is the policy's log-prob less the reference's."""
+    """Returns each token's estimate of the KL, from the policy's log-prob less the reference's."""
     if estimator == "abs":
         return log_ratio.abs()
     if estimator == "k3":
         reverse = (-log_ratio).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
         return (reverse.expm1() - reverse).clamp(-_MAX_KL, _MAX_KL)
     k2 = log_ratio.square() / 2
+    if estimator == "k2":
+        return k2
     # k1's own gradient is zero in expectation, so it takes k2's.
-    return k2 if estimator == "k2" else log_ratio.detach() + (k2 - k2.detach())
+    return log_ratio.detach() + (k2 - k2.detach())
 
 
-def _over_responses(reduce: Callable[[Tensor], Tensor], x: Tensor, lengths: list[int]) -> Tensor:
-    """Each token gets its whole response's value."""
-    return torch.cat([reduce(part).expand(len(part)) for part in x.split(lengths)])
+def _reduce_per_response(
+    reduce: Callable[[Tensor], Tensor], values: Tensor, lengths: list[int]
+) -> Tensor:
+    """Reduces each response's values to one, and gives that to each of its tokens."""
+    return torch.cat([reduce(part).expand(len(part)) for part in values.split(lengths)])
 
 
-def _exp(log_ratio: Tensor) -> Tensor:
+def _clamped_exp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()

@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from xdapo.model.backbone import decoder_layers
 
 log = logging.getLogger(__name__)
 
 
-def enable_checkpointing(model: Any) -> list[nn.Module]:
-    """Returns the layers that `checkpointing` can be given."""
+def enable_checkpointing(model: PreTrainedModel) -> list[nn.Module]:
+    """Prepares the model for `checkpointing`, and returns the layers that it can be given."""
     layers = decoder_layers(model)
     if not layers or not model.supports_gradient_checkpointing:
         log.warning("this model cannot checkpoint activations, so training keeps them all")

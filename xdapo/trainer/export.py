@@ -2,22 +2,22 @@
 
 import copy
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from xdapo.model.lora import ADAPTER
 from xdapo.trainer.parallel_dims import ParallelDims
-from xdapo.trainer.sharding import whole, whole_weights
+from xdapo.trainer.sharding import full_tensor, full_weights
 from xdapo.utils.disk import writing
 
 
-def export_model(model: Any, folder: Path, ranks: ParallelDims) -> None:
-    gathered = whole_weights(model, torch.float32, ranks.device)
-    state = {name: tensor.cpu() for name, tensor in gathered if ranks.rank == 0}
-    if ranks.rank > 0:
+def export_model(model: PreTrainedModel, folder: Path, dims: ParallelDims) -> None:
+    """Gathers the weights with any adapters merged, and has rank 0 write the model."""
+    gathered = full_weights(model, torch.float32, dims.device)
+    state = {name: tensor.cpu() for name, tensor in gathered if dims.rank == 0}
+    if dims.rank > 0:
         return
     # Saving validates the generation config more strictly than loading did, so it goes apart.
     generation, model.generation_config = model.generation_config, GenerationConfig()
@@ -32,13 +32,14 @@ def export_model(model: Any, folder: Path, ranks: ParallelDims) -> None:
         model.generation_config = generation
 
 
-def export_adapter(model: Any, folder: Path, ranks: ParallelDims) -> None:
-    state = {
-        f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}": whole(weight, ranks.device).cpu()
-        for name, weight in model.named_parameters()
-        if weight.requires_grad
-    }
-    if ranks.rank == 0:
+def export_adapter(model: PreTrainedModel, folder: Path, dims: ParallelDims) -> None:
+    """Gathers the LoRA adapter, and has rank 0 write it as peft does."""
+    state = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            peft_name = "base_model.model." + name.replace(f".{ADAPTER}.", ".")
+            state[peft_name] = full_tensor(weight, dims.device).cpu()
+    if dims.rank == 0:
         settings, base = model.peft_config[ADAPTER], Path(model.name_or_path)
         settings.base_model_name_or_path = str(base.absolute() if base.is_dir() else base)
         with writing(folder):

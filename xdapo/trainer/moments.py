@@ -13,17 +13,17 @@ from xdapo.errors import RunError
 SLICE_ELEMENTS = 2**26  # of each moment, on the device at one time when they are offloaded
 
 
-class Piece(NamedTuple):
-    """The two moments of a span of one flattened weight."""
+class MomentSpan(NamedTuple):
+    """Holds the two moments of a span of one flattened weight."""
 
-    weight: int  # its index
-    span: slice
+    weight_index: int
+    elements: slice  # of the flattened weight
     exp_avg: Tensor
     exp_avg_sq: Tensor
 
 
 class Moments:
-    """Both moments of all of a rank's weights, as the two rows of one allocation."""
+    """Holds both moments of all of a rank's weights, as the two rows of one allocation."""
 
     def __init__(self, weights: Sequence[Tensor], offload: bool) -> None:
         self._shapes = [weight.shape for weight in weights]
@@ -43,10 +43,13 @@ class Moments:
             [part.view(shape) for part, shape in zip(second, self._shapes, strict=True)],
         )
 
-    def on_device(self) -> Iterator[list[Piece]]:
-        """Yields all of them, a slice at a time, and keeps what the caller writes into them."""
+    def on_device(self) -> Iterator[list[MomentSpan]]:
+        """Yields the moments on the weights' device, and keeps what the caller writes into them.
+
+        Offloaded moments come a slice at a time, and the others all at once.
+        """
         if not self._offload:
-            yield self._pieces(self._rows, 0)
+            yield self._spans(self._rows, 0)
             return
         total = self._bounds[-1]
         buffer = torch.empty(2, min(total, SLICE_ELEMENTS), device=self._device)
@@ -54,19 +57,20 @@ class Moments:
             stored = self._rows[:, start : start + SLICE_ELEMENTS]
             loaded = buffer[:, : stored.shape[1]]
             _copy_rows(stored, loaded)
-            yield self._pieces(loaded, start)
+            yield self._spans(loaded, start)
             _copy_rows(loaded, stored)
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 
-    def _pieces(self, rows: Tensor, start: int) -> list[Piece]:
-        pieces = []
+    def _spans(self, rows: Tensor, start: int) -> list[MomentSpan]:
+        """Splits a slice of the moments, which begins at element `start`, by weight."""
+        spans = []
         for index, (begin, end) in enumerate(zip(self._bounds, self._bounds[1:], strict=False)):
             low, high = max(begin, start), min(end, start + rows.shape[1])
             if low < high:
                 first, second = rows[:, low - start : high - start]
-                pieces.append(Piece(index, slice(low - begin, high - begin), first, second))
-        return pieces
+                spans.append(MomentSpan(index, slice(low - begin, high - begin), first, second))
+        return spans
 
 
 def _copy_rows(source: Tensor, target: Tensor) -> None:

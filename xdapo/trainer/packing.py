@@ -7,81 +7,76 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from xdapo.trainer.samples import Sample
-
-_SEARCH_STEPS = 10
 
 
 @dataclass(eq=False)
 class Pack:
-    samples: list[Sample] = field(default_factory=list)
-    tokens: int = 0  # at most: responses that start alike take less
-    work: float = 0.0  # in tokens that attend to nothing
+    """A pack is one microbatch: the samples of one forward and backward pass."""
 
-    def per_token(self, value: Callable[[Sample], Any]) -> NDArray[Any]:
-        """One entry for each unmasked token, from a scalar or an array for each sample."""
-        masks = [sample.rollout.mask for sample in self.samples]
-        return np.concatenate(
-            [
-                np.broadcast_to(value(s), m.shape)[m]
-                for s, m in zip(self.samples, masks, strict=True)
-            ]
-        )
+    samples: list[Sample] = field(default_factory=list)
+    tokens: int = 0  # in its row, at most: responses that start alike take fewer
+    work: float = 0.0  # its estimated compute, where a token without attention counts 1
+
+    def per_token(self, value: Callable[[Sample], ArrayLike]) -> NDArray[Any]:
+        """Returns one entry for each unmasked response token, sample after sample.
+
+        `value` gives either a scalar for a sample, or an array with an entry for each token.
+        """
+        parts = []
+        for sample in self.samples:
+            mask = sample.rollout.mask
+            parts.append(np.broadcast_to(value(sample), mask.shape)[mask])
+        return np.concatenate(parts)
 
 
 def fill_packs(
-    samples: list[Sample], pack_tokens: int, width: float = math.inf, max_work: float = math.inf
+    samples: list[Sample],
+    pack_tokens: int,
+    hidden_size: float = math.inf,
+    max_work: float = math.inf,
 ) -> list[Pack]:
-    """First fit, a group at a time and longest first, preferring a pack that has the prompt."""
+    """Puts each sample in the first pack that has room, preferring one that has its prompt.
+
+    It takes a group at a time, longest response first. A sample that fits nowhere opens a new
+    pack, even if it is over the limits.
+    """
     packs: list[Pack] = []
-    tokens, work = np.zeros((2, len(samples)))  # of each pack, for a search that is not in Python
+    # Each pack's figures again, as arrays, so that the search for room is not a Python loop.
+    tokens, work = np.zeros((2, len(samples)))
     in_order = sorted(samples, key=lambda s: (s.prompt_key, -len(s.rollout.ids)))
     for _, siblings in groupby(in_order, key=lambda sample: sample.prompt_key):
-        with_prompt: list[int] = []
+        with_prompt: list[int] = []  # the indices of the packs that have these siblings' prompt
         for sample in siblings:
-            size, effort = _cost(sample, width, has_prompt=True)
-            fits = (n for n in with_prompt if packs[n].tokens + size <= pack_tokens)
-            place = next((n for n in fits if packs[n].work + effort <= max_work), None)
-            if place is None:
-                size, effort = _cost(sample, width, has_prompt=False)
-                room = tokens[: len(packs)] <= pack_tokens - size
-                room &= work[: len(packs)] <= max_work - effort
-                if (place := int(room.argmax()) if room.any() else len(packs)) == len(packs):
+            added_tokens, added_work = _cost(sample, hidden_size, has_prompt=True)
+            fitting = (n for n in with_prompt if packs[n].tokens + added_tokens <= pack_tokens)
+            index = next((n for n in fitting if packs[n].work + added_work <= max_work), None)
+            if index is None:
+                added_tokens, added_work = _cost(sample, hidden_size, has_prompt=False)
+                has_room = tokens[: len(packs)] <= pack_tokens - added_tokens
+                has_room &= work[: len(packs)] <= max_work - added_work
+                if has_room.any():
+                    index = int(has_room.argmax())
+                else:
+                    index = len(packs)
                     packs.append(Pack())
-                with_prompt.append(place)
-            pack = packs[place]
+                with_prompt.append(index)
+            pack = packs[index]
             pack.samples.append(sample)
-            tokens[place] = pack.tokens = pack.tokens + size
-            work[place] = pack.work = pack.work + effort
+            pack.tokens += added_tokens
+            pack.work += added_work
+            tokens[index], work[index] = pack.tokens, pack.work
     return packs
 
 
-def _cost(sample: Sample, width: float, has_prompt: bool) -> tuple[int, float]:
-    """Tokens and work. Attention costs a token as much as all else at a context of 6 widths."""
+def _cost(sample: Sample, hidden_size: float, has_prompt: bool) -> tuple[int, float]:
+    """Returns the tokens and the work that a sample adds to a pack.
+
+    At a context of six times the hidden size, attention costs a token as much as all the rest.
+    """
     prompt, response = len(sample.prompt), len(sample.rollout.ids)
     tokens = (0 if has_prompt else prompt) + response - 1
-    return tokens, tokens * (1 + (prompt + response - tokens / 2) / (6 * width))
-
-
-def assign_packs(
-    samples: list[Sample], pack_tokens: int, hands: int, width: int
-) -> list[list[Pack]]:
-    """Equally many packs for each hand, some perhaps empty. `width` is the model's hidden size.
-
-    Ranks meet in every pass, so it is the packs of one pass that must take equally long.
-    """
-    packs = fill_packs(samples, pack_tokens, width)
-    count = math.ceil(len(packs) / hands) * hands
-    if packs and hands > 1:  # the least work a pack that needs no further pass
-        low, high = 0.0, max(pack.work for pack in packs)
-        for _ in range(_SEARCH_STEPS):
-            middle = (low + high) / 2
-            if len(trial := fill_packs(samples, pack_tokens, width, middle)) <= count:
-                packs, high = trial, middle
-            else:
-                low = middle
-        packs.sort(key=lambda pack: -pack.work)
-    packs += [Pack() for _ in range(count - len(packs))]
-    return [packs[microbatches::hands] for microbatches in range(hands)]
+    mean_context = prompt + response - tokens / 2
+    return tokens, tokens * (1 + mean_context / (6 * hidden_size))

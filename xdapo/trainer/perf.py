@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+from transformers import PreTrainedModel
 
 from xdapo.model.backbone import key_shape, largest_size, layer_configs
 from xdapo.model.routing import expert_blocks
@@ -40,7 +40,10 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     words = set(torch.cuda.get_device_name(device).replace("-", " ").split())
     if words & {"MIG", "Laptop"}:  # a part of a card, or a smaller chip of the same name
         return None
-    return next((n * 1e12 for name, n in _PEAK_TFLOPS.items() if set(name.split()) <= words), None)
+    for name, tflops in _PEAK_TFLOPS.items():
+        if set(name.split()) <= words:
+            return tflops * 1e12
+    return None
 
 
 class FlopCounter:
@@ -49,8 +52,9 @@ class FlopCounter:
     N is the weights that a token is multiplied by. A frozen one counts 4, as it has no gradient.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         config = model.config.get_text_config()
+        # The fraction of each weight that one token is multiplied by.
         used = {weight: 1.0 for weight in model.parameters() if weight.ndim > 1}
         used[model.get_input_embeddings().weight] = 0.0  # a look-up, unless the head is tied to it
         used[model.get_output_embeddings().weight] = 1.0
@@ -59,7 +63,8 @@ class FlopCounter:
             fraction = active / block.experts.num_experts
             used |= dict.fromkeys(block.experts.parameters(), fraction)
         self._per_token = sum(
-            w.numel() * n * (6 if w.requires_grad else 4) for w, n in used.items()
+            weight.numel() * fraction * (6 if weight.requires_grad else 4)
+            for weight, fraction in used.items()
         )
 
         self._per_pair: Counter[int | None] = Counter()  # of a query and a key, by sliding window
@@ -73,6 +78,7 @@ class FlopCounter:
                     self._per_pair[window if kind == "sliding_attention" else None] += 12 * width
 
     def count(self, pack: Pack) -> float:
+        """Returns the FLOPs of a pack, in which each prompt is run once."""
         prompts = {sample.prompt_key: len(sample.prompt) for sample in pack.samples}
         spans = [(0, length) for length in prompts.values()]
         spans += [(len(s.prompt), len(s.prompt) + len(s.rollout.ids) - 1) for s in pack.samples]

@@ -1,4 +1,4 @@
-"""From judged groups to what each optimizer update trains on."""
+"""Turns judged groups into the samples that one optimizer update trains on."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,16 +6,16 @@ from zlib import crc32
 
 import numpy as np
 
-from xdapo.algo.loss import token_shares
+from xdapo.algo.loss import token_loss_weights
 from xdapo.config import Experiment
 from xdapo.types import Finish, Ids, Rollout, Scored
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """A response that has a gradient, with all that a rank needs to train on it."""
+    """A sample is a response that has a gradient, with all that a rank needs to train on it."""
 
-    group: int
+    group: int  # its group's number
     prompt: Ids
     rollout: Rollout
     advantage: float  # under a critic, the reward
@@ -23,34 +23,49 @@ class Sample:
 
     @property
     def inputs(self) -> Ids:
-        """The last token is only predicted, never read."""
+        """Returns the prompt and the response, without the last token, which is only predicted."""
         return np.concatenate([self.prompt, self.rollout.ids[:-1]])
 
     @cached_property
     def prompt_key(self) -> tuple[int, int]:
-        """Equal for the responses that can share their prompt in a pack."""
+        """Returns a key that is equal for the samples that can share their prompt in a pack.
+
+        Under routing replay, their prompts must also have gone through the same experts.
+        """
         routes = self.rollout.routes
-        return self.group, 0 if routes is None else crc32(routes[: len(self.prompt)].tobytes())
+        if routes is None:
+            return self.group, 0
+        return self.group, crc32(routes[: len(self.prompt)].tobytes())
 
 
 @dataclass(frozen=True)
 class Update:
+    """Holds the mini-batch of one optimizer update, before it is split into packs."""
+
     samples: list[Sample]
     tokens: int  # unmasked, including those left out of `samples` for a zero advantage
 
 
 def plan_update(groups: list[Scored], experiment: Experiment) -> Update:
-    loss, mask_cut_off = experiment.loss, experiment.overlong and experiment.overlong.filter
+    """Chooses the responses that an update trains on, and gives each its loss weight.
+
+    A response with a zero advantage counts in the weights, but is left out of the samples unless
+    another term of the loss needs it.
+    """
+    loss, overlong = experiment.loss, experiment.overlong
+    masks_truncated = overlong is not None and overlong.filter
     responses = []
-    for group, scores in groups:
-        for (rollout, _), advantage in zip(group.verdicts(), scores, strict=True):
-            if rollout.mask.any() and not (mask_cut_off and rollout.finish is Finish.LENGTH):
-                responses.append((group.number, group.problem.prompt, rollout, advantage))
+    for group, advantages in groups:
+        for (rollout, _), advantage in zip(group.verdicts(), advantages, strict=True):
+            if rollout.mask.any() and not (masks_truncated and rollout.finish is Finish.LENGTH):
+                responses.append((group, rollout, advantage))
     if not responses:
-        return Update([], 0)
-    lengths = [int(rollout.mask.sum()) for _, _, rollout, _ in responses]
-    shares = token_shares(loss, lengths, experiment.sampler.max_tokens)
+        return Update(samples=[], tokens=0)
+    lengths = [int(rollout.mask.sum()) for _, rollout, _ in responses]
+    weights = token_loss_weights(loss, lengths, experiment.sampler.max_tokens)
     samples = [
-        Sample(*item, loss_weight) for item, loss_weight in zip(responses, shares, strict=True)
+        Sample(group.number, group.problem.prompt, rollout, advantage, weight)
+        for (group, rollout, advantage), weight in zip(responses, weights, strict=True)
+        if advantage or loss.needs_every_response
     ]
-    return Update([s for s in samples if s.advantage or loss.needs_every_response], sum(lengths))
+    return Update(samples, tokens=sum(lengths))

@@ -1,4 +1,7 @@
-"""Tensors on disk as each rank's rows of them, which any number of ranks can read back."""
+"""Saves each rank's shard of the trainer's tensors, and loads them on any number of ranks.
+
+A shard is a run of a tensor's rows: FSDP2 splits every tensor along its first dimension.
+"""
 
 import math
 from contextlib import ExitStack
@@ -20,51 +23,62 @@ def shard_file(kind: str, rank: int) -> str:
 
 
 @torch.no_grad()
-def save_rows(path: Path, tensors: dict[str, Tensor]) -> int:
-    """Returns the file's checksum. With no collective, one rank's failure stalls no other."""
-    own = {name: rows.cpu().contiguous() for name, rows in tensors.items()}
+def save_shard(path: Path, tensors: dict[str, Tensor]) -> int:
+    """Writes this rank's rows of some tensors, and returns the file's checksum.
+
+    It uses no collective, so one rank's failure stalls no other.
+    """
+    on_cpu = {name: rows.cpu().contiguous() for name, rows in tensors.items()}
     with writing(path):
-        save_file({name: rows for name, rows in own.items() if rows.numel()}, path)
+        save_file({name: rows for name, rows in on_cpu.items() if rows.numel()}, path)
         sync(path)  # the launcher cannot do that for another node
         return file_checksum(path)
 
 
 @torch.no_grad()
-def load_rows(
+def load_shard(
     paths: list[Path],
     tensors: dict[str, Tensor],
     shapes: dict[str, tuple[int, ...]],
-    ranks: ParallelDims,
+    dims: ParallelDims,
 ) -> None:
     """Fills this rank's rows of tensors whose whole shapes are `shapes`.
 
     `paths` are in the order of the ranks that wrote them.
     """
-    misfit = f"the checkpoint {paths[0].parent} is not of this model"
+    wrong_model = f"the checkpoint {paths[0].parent} is not of this model"
     with ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
-        names = [set(file.keys()) for file in files]
-        ours = {name for name, shape in shapes.items() if math.prod(shape)}
+        names_by_file = [set(file.keys()) for file in files]
+        saved = names_by_file[0]  # rank 0 has rows of every tensor that is not empty
+        expected = {name for name, shape in shapes.items() if math.prod(shape)}
         # A critic may be turned on or off. A new one starts at zero.
-        if odd := {name for name in names[0] ^ ours if not name.startswith("value_head.")}:
-            raise InputError(f"{misfit}: only one of them has {min(odd)}")
-        for name in names[0] & ours:
-            pieces = [f.get_slice(name) for f, has in zip(files, names, strict=True) if name in has]
-            counts = [piece.get_shape()[0] for piece in pieces]
-            shape = (sum(counts), *pieces[0].get_shape()[1:])
-            if shape != (wanted := shapes[name] or (1,)):
-                raise InputError(f"{misfit}: its {name} has the shape {shape}, not {wanted}")
-            rest = tensors[name]
-            start = ranks.rank * math.ceil(shape[0] / ranks.count)  # as FSDP cuts them
-            for piece, count in zip(pieces, counts, strict=True):
-                if (taken := min(count - start, len(rest))) > 0:
-                    rest[:taken] = piece[start : start + taken]
-                    rest = rest[taken:]
-                start = max(start - count, 0)
+        unmatched = {name for name in saved ^ expected if not name.startswith("value_head.")}
+        if unmatched:
+            raise InputError(f"{wrong_model}: only one of them has {min(unmatched)}")
+        for name in saved & expected:
+            pieces = [
+                file.get_slice(name)
+                for file, names in zip(files, names_by_file, strict=True)
+                if name in names
+            ]
+            row_counts = [piece.get_shape()[0] for piece in pieces]
+            shape = (sum(row_counts), *pieces[0].get_shape()[1:])
+            wanted = shapes[name] or (1,)  # a scalar is saved as one row
+            if shape != wanted:
+                raise InputError(f"{wrong_model}: its {name} has the shape {shape}, not {wanted}")
+            unfilled = tensors[name]
+            start = dims.rank * math.ceil(shape[0] / dims.world_size)  # as FSDP cuts them
+            for piece, row_count in zip(pieces, row_counts, strict=True):
+                taken = min(row_count - start, len(unfilled))
+                if taken > 0:
+                    unfilled[:taken] = piece[start : start + taken]
+                    unfilled = unfilled[taken:]
+                start = max(start - row_count, 0)
 
 
 @torch.no_grad()
-def own_rows(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """Returns the rows of a tensor that this rank holds, which are all unless it is sharded."""
     rows: Tensor = torch.atleast_1d(tensor.to_local() if isinstance(tensor, DTensor) else tensor)
     return rows.detach()

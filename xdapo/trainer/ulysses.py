@@ -1,4 +1,7 @@
-"""Ulysses sequence parallelism: a rank holds a slice of the row, but attends with whole heads."""
+"""Ulysses sequence parallelism: each rank of a group holds a slice of a pack's row.
+
+For attention the ranks trade tokens for heads, so that each sees the whole row with a few heads.
+"""
 
 import math
 from typing import Any
@@ -8,41 +11,51 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
+from transformers import PreTrainedModel
 
 from xdapo.model.attention import PackedAttention
 from xdapo.model.backbone import run_backbone
 from xdapo.model.layout import Layout
 
 
-class RowSlice:
-    """This rank's tokens of a row. The row is padded so that all slices are equally long."""
+class SequenceShard:
+    """Runs this rank's slice of a row, from `start` to `stop`.
 
-    def __init__(self, layout: Layout, team: Any, device: torch.device, pack_tokens: int) -> None:
+    The row is padded so that the slices of all ranks in the group are equally long.
+    """
+
+    def __init__(
+        self, layout: Layout, group: ProcessGroup, device: torch.device, pack_tokens: int
+    ) -> None:
         self._layout = layout
-        self._team = team
+        self._group = group
         self._device = device
-        self._packed = PackedAttention(layout, device, pack_tokens)
-        self._padding = -len(layout.ids) % team.size()
-        length = (len(layout.ids) + self._padding) // team.size()
-        self.start, self.stop = length * team.rank(), length * (team.rank() + 1)
+        self._attention = PackedAttention(layout, device, pack_tokens)
+        self._padding = -len(layout.ids) % group.size()
+        length = (len(layout.ids) + self._padding) // group.size()
+        self.start, self.stop = length * group.rank(), length * (group.rank() + 1)
 
-    def own(self, values: NDArray[Any]) -> NDArray[Any]:
+    def local(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Returns this rank's slice of per-token values. Padding repeats the last of them."""
         return values[np.arange(self.start, self.stop).clip(max=len(values) - 1)]
 
-    def hidden_states(self, model: Any) -> Tensor:
-        ids, positions = (
-            torch.tensor(self.own(values)) for values in (self._layout.ids, self._layout.positions)
-        )
-        ids, positions = ids.to(self._device, torch.long), positions.to(self._device)
+    def run_backbone(self, model: PreTrainedModel) -> Tensor:
+        """Returns the last hidden states of this rank's tokens: [local tokens, hidden size]."""
+        ids = torch.tensor(self.local(self._layout.ids)).to(self._device, torch.long)
+        positions = torch.tensor(self.local(self._layout.positions)).to(self._device)
         return run_backbone(model, ids, positions, self._attend)
 
-    def join(self, values: Tensor, own: Tensor) -> Tensor:
-        """The whole team's values, of which ours are where `own` is true and keep a gradient."""
-        ours = values.new_zeros(len(own)).masked_scatter(own, values)
-        everyones = ours.detach().clone()
-        dist.all_reduce(everyones, group=self._team)
-        return torch.where(own, ours, everyones)
+    def gather(self, values: Tensor, is_local: Tensor) -> Tensor:
+        """Returns the values of the whole group, with this rank's where `is_local` is true.
+
+        Only those keep a gradient, so that the group counts each token's gradient once.
+        """
+        local = values.new_zeros(len(is_local)).masked_scatter(is_local, values)
+        summed = local.detach().clone()
+        dist.all_reduce(summed, group=self._group)
+        return torch.where(is_local, local, summed)
 
     def _attend(
         self,
@@ -53,35 +66,35 @@ class RowSlice:
         scale: float,
         window: int | None,
     ) -> Tensor:
-        size = self._team.size()
-        if (times := size // math.gcd(key.shape[1], size)) > 1:  # each rank needs whole key heads
-            key, value = key.repeat_interleave(times, dim=1), value.repeat_interleave(times, dim=1)
-        query, key, value = map(self._own_heads, (query, key, value))
-        output = pad(self._packed(layer, query, key, value, scale, window), self._row_padding)
-        by_rank = _Exchange.apply(output.unflatten(0, (size, -1)), self._team)
+        """Returns attention's output for this rank's tokens: [local tokens, heads, head size]."""
+        size = self._group.size()
+        repeats = size // math.gcd(key.shape[1], size)
+        if repeats > 1:  # each rank needs whole key heads
+            key = key.repeat_interleave(repeats, dim=1)
+            value = value.repeat_interleave(repeats, dim=1)
+        query, key, value = map(self._trade_tokens_for_heads, (query, key, value))
+        output = self._attention(layer, query, key, value, scale, window)
+        output = pad(output, (0, 0, 0, 0, 0, self._padding))
+        by_rank = _AllToAll.apply(output.unflatten(0, (size, -1)), self._group)
         return by_rank.transpose(0, 1).flatten(1, 2)
 
-    @property
-    def _row_padding(self) -> tuple[int, ...]:
-        return 0, 0, 0, 0, 0, self._padding
-
-    def _own_heads(self, tensor: Tensor) -> Tensor:
-        """[our tokens, all heads, head size] to [all tokens, our heads, head size]."""
-        by_rank = tensor.unflatten(1, (self._team.size(), -1)).transpose(0, 1)
-        return _Exchange.apply(by_rank, self._team).flatten(0, 1)[: len(self._layout.ids)]
+    def _trade_tokens_for_heads(self, tensor: Tensor) -> Tensor:
+        """Turns [local tokens, all heads, head size] into [all tokens, local heads, head size]."""
+        by_rank = tensor.unflatten(1, (self._group.size(), -1)).transpose(0, 1)
+        return _AllToAll.apply(by_rank, self._group).flatten(0, 1)[: len(self._layout.ids)]
 
 
-class _Exchange(torch.autograd.Function):
-    """Sends row i to rank i. It is its own transpose."""
+class _AllToAll(torch.autograd.Function):
+    """Sends `tensor[i]` to rank i of a group. Its backward is the same exchange."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, team: Any) -> Tensor:
-        ctx.team = team
+    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.group = group
         sent = tensor.contiguous()
         received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=team)
+        dist.all_to_all_single(received, sent, group=group)
         return received
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Exchange.apply(gradient, ctx.team), None
+        return _AllToAll.apply(gradient, ctx.group), None

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from xdapo.algo.advantages import gae
 from xdapo.algo.loss import LossInputs, policy_loss
@@ -24,7 +26,7 @@ from xdapo.model.backbone import decoder_layers
 from xdapo.model.lora import adapted_layers
 from xdapo.trainer.activations import checkpointing, enable_checkpointing
 from xdapo.trainer.export import export_adapter, export_model
-from xdapo.trainer.forward import Policy, Scores
+from xdapo.trainer.forward import Policy, PolicyOutput
 from xdapo.trainer.optimizer import MasterOptimizer
 from xdapo.trainer.packing import Pack
 from xdapo.trainer.parallel_dims import ParallelDims
@@ -32,8 +34,8 @@ from xdapo.trainer.perf import FlopCounter, peak_flops, peak_memory, profiled
 from xdapo.trainer.rank_assignment import RankMicrobatches
 from xdapo.trainer.reference import frozen_copy, reference_logprobs
 from xdapo.trainer.samples import Sample
-from xdapo.trainer.sharding import reshard, shard, whole_weights
-from xdapo.trainer.shards import load_rows, save_rows, shard_file
+from xdapo.trainer.sharding import full_weights, reshard, shard
+from xdapo.trainer.shards import load_shard, save_shard, shard_file
 from xdapo.trainer.stats import StepStats
 from xdapo.types import Floats, Generation, Rollout
 
@@ -47,23 +49,27 @@ log = logging.getLogger(__name__)
 
 
 class TrainWorker:
-    """With `ranks` it shards the model, and all of them must make the same calls."""
+    """Holds one rank's model and optimizer, and trains them on that rank's microbatches.
+
+    Given `ranks`, it shards the model with FSDP2, and every rank must then make the same calls in
+    the same order. Without them it trains on one device.
+    """
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         config: Trainer,
         loss: PolicyLoss,
         dtype: torch.dtype,
         ranks: ParallelDims | None = None,
         is_abandoned: Callable[[], bool] = lambda: False,  # ends a step at its next pack
-        device: torch.device | None = None,  # without `ranks`: where to compute, if not where it is
+        device: torch.device | None = None,  # without `ranks`: where to move the model to compute
         *,
         settings: Model | None = None,  # for the choice of kernels
-        logs: Path | None = None,  # where a profile goes
+        logs: Path | None = None,  # the folder that a profile goes to
     ) -> None:
-        self.version = 0
-        self.has_learnt = False  # whether any update had a gradient
+        self.version = 0  # of the weights: the number of finished steps
+        self.has_learnt = False  # whether any update of the run had a finite, nonzero gradient
         self._model = model
         self._config = config
         self._loss = loss
@@ -72,36 +78,198 @@ class TrainWorker:
         self._is_abandoned = is_abandoned
         self._logs = logs
         self._flops = FlopCounter(model)
-        self._non_finite = 0
-        self._is_mid_step = False  # whether the weights are those of no version
-        self._frozen = None  # the KL reference, unless that is the base under the adapters
-        if loss.kl_coef and not adapted_layers(model):
-            frozen, no_critic = frozen_copy(model, dtype), loss.replace(critic=None)
-            self._frozen = Policy(frozen, no_critic, config.pack_tokens, self._ranks.team)
-        self._checkpointed = enable_checkpointing(model) if config.activation_checkpointing else []
+        self._non_finite_in_a_row = 0
+        self._is_mid_step = False  # from a step's first update on, the weights are of no version
 
+        group = self._ranks.sequence_parallel_group
+        self._frozen = None  # the KL reference. Under LoRA it is the base model, and needs no copy.
+        if loss.kl_coef and not adapted_layers(model):
+            without_critic = loss.replace(critic=None)
+            self._frozen = Policy(
+                frozen_copy(model, dtype), without_critic, config.pack_tokens, group
+            )
+        self._checkpointed = enable_checkpointing(model) if config.activation_checkpointing else []
         self.policy = Policy(
-            model, loss, config.pack_tokens, self._ranks.team, config.routing_replay
+            model, loss, config.pack_tokens, group, replays_routes=config.routing_replay
         )
-        for policy in self._policies if ranks else ():
-            shard(policy, self._ranks, dtype, config.offload)
+        if ranks:
+            for policy in self._policies:
+                shard(policy, ranks, dtype, config.offload)
+        self.optimizer = self._make_optimizer()
+        if device:  # only now, when what is left to move is the working copy
+            for policy in self._policies:
+                policy.to(device)
+        self._choose_kernels(settings or Model())
+        self._release_model()
+        self._limit_checkpointing()
+        if config.compile:
+            _compile(model)
+
+    def step(self, microbatches: RankMicrobatches, lr: float) -> StepStats:
+        """Makes one step's updates, and measures them."""
+        device = self._ranks.device
+        with _caches_emptied(device), self._using_kernels(), self._profiled():
+            started = time.perf_counter()
+            try:
+                self.optimizer.allocate()
+                stats = self._run_updates(microbatches, lr)
+            except torch.OutOfMemoryError as error:
+                raise RunError(f"{_OUT_OF_MEMORY}\n{error}") from error
+            stats.seconds, stats.peak_bytes = time.perf_counter() - started, peak_memory(device)
+        if rated := peak_flops(device, self._dtype):
+            stats.peak_flops = rated * self._config.sequence_parallel
+        return stats
+
+    def _run_updates(self, microbatches: RankMicrobatches, lr: float) -> StepStats:
+        """Computes the reference and old log-probs, then makes each update `passes` times."""
+        stats, all_packs = StepStats(), _flatten(microbatches)
+        stats.packs = sum(bool(pack.samples) for pack in all_packs)
+        stats.tokens = sum(pack.tokens for pack in all_packs) * self._config.passes
+        stats.flops = sum(map(self._flops.count, all_packs)) * self._config.passes
+        try:
+            ref_logprobs = {}
+            if self._loss.kl_coef:
+                for pack in all_packs:
+                    started_pack = self._begin_pack(pack)
+                    ref_logprobs[pack] = reference_logprobs(self.policy, self._frozen, started_pack)
+            old_outputs: dict[Pack, PolicyOutput] = {}
+            if self._loss.old_logprobs == "trainer" or self._loss.critic:
+                # The first update needs no such pass: it runs on the old weights anyway.
+                with torch.no_grad():
+                    for pack in _flatten(microbatches[1:]):
+                        old_outputs[pack] = self.policy(self._begin_pack(pack))
+            stats.forward_tokens = sum(pack.tokens for pack in [*ref_logprobs, *old_outputs])
+
+            for packs in microbatches * self._config.passes:
+                if packs is None:
+                    stats.skipped_updates += 1
+                    continue
+                for pack in packs:
+                    self._forward_backward(pack, old_outputs, ref_logprobs.get(pack), stats)
+                started = time.perf_counter()
+                stats.end_update(self._optimizer_step(lr))
+                stats.optimizer_s += time.perf_counter() - started
+        finally:
+            self._release_model()
+        self.version += 1
+        self._is_mid_step = False
+        return stats
+
+    def _forward_backward(
+        self,
+        pack: Pack,
+        old_outputs: dict[Pack, PolicyOutput],
+        ref_logprobs: Tensor | None,
+        stats: StepStats,
+    ) -> None:
+        """Accumulates a pack's gradient. In a step's first update it also fills `old_outputs`."""
+        with checkpointing(self._checkpointed):
+            output: PolicyOutput = self.policy(self._begin_pack(pack))
+        if not pack.samples:  # this rank only takes part in the others' collectives
+            (0 * (output.logprobs + output.values).sum()).backward()
+            return
+        if not self._is_mid_step:
+            old_outputs.setdefault(pack, PolicyOutput(*(tensor.detach() for tensor in output)))
+        old_output = old_outputs.get(pack)
+        inputs = _loss_inputs(self._loss, pack, output, old_output, ref_logprobs)
+        result = policy_loss(self._loss, inputs)
+        (result.loss * self._ranks.world_size).backward()  # FSDP averages, where we need the sum
+        versions = pack.per_token(lambda sample: sample.rollout.token_versions())
+        is_fresh = torch.as_tensor(versions == self.version, device=output.logprobs.device)
+        stats.add_pack(inputs, result, old_output.logprobs if old_output else None, is_fresh)
+
+    def _optimizer_step(self, lr: float) -> float:
+        """Applies the accumulated gradient, unless it is not finite, and returns its norm."""
+        reshard(self.policy)
+        self._is_mid_step = True
+        norm = self.optimizer.step(lr)
+        if math.isfinite(norm):
+            self._non_finite_in_a_row = 0
+            if norm > 0:
+                self.has_learnt = True
+            return norm
+        self._non_finite_in_a_row += 1
+        log.warning("step %d: skipped an update whose gradient is not finite", self.version + 1)
+        if self._non_finite_in_a_row == _MAX_NON_FINITE:
+            raise RunError(f"the gradient was not finite in {_MAX_NON_FINITE} updates in a row")
+        return norm
+
+    def _begin_pack(self, pack: Pack) -> Pack:
+        """Raises if the step is abandoned, and otherwise returns the pack to run.
+
+        An empty pack becomes a dummy, since a rank with no work must still join the collectives.
+        """
+        if self._ranks.any(self._is_abandoned()):
+            raise RunError("the step was abandoned")
+        return pack if pack.samples else _dummy_pack()
+
+    @torch.no_grad()
+    def logprobs(self, pack: Pack) -> Floats:
+        """Returns the log-prob of each unmasked token of a pack, under the current weights."""
+        with self._using_kernels():
+            logprobs: Floats = self.policy(self._begin_pack(pack)).logprobs.cpu().numpy()
+        self._release_model()
+        return logprobs
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the weights to sync to the engines: gathered, in the compute dtype, and merged."""
+        return full_weights(self._model, self._dtype, self._ranks.device)
+
+    def save(self, folder: Path, version: int) -> dict[str, Any] | None:
+        """Writes this rank's shard of the weights and moments into a checkpoint's folder.
+
+        Returns the checksums of its `files`, and the `trainer` state that `restore` takes. If the
+        weights are no longer those of `version`, it writes nothing and returns None.
+        """
+        if self._is_mid_step or self.version != version:
+            return None
+        files = {}
+        for kind, tensors in self.optimizer.tensors().items():
+            name = shard_file(kind, self._ranks.rank)
+            files[name] = save_shard(folder / name, tensors)
+        state = {
+            "ranks": self._ranks.world_size,
+            "version": version,
+            "updates": self.optimizer.updates,
+            "has_learnt": self.has_learnt,
+            "non_finite": self._non_finite_in_a_row,
+        }
+        return {"files": files, "trainer": state}
+
+    def restore(self, folder: Path, state: dict[str, Any]) -> None:
+        """Loads a checkpoint's weights and moments. Call it before the first step."""
+        self.version, self.optimizer.updates = state["version"], state["updates"]
+        self.has_learnt, self._non_finite_in_a_row = state["has_learnt"], state["non_finite"]
+        for kind, tensors in self.optimizer.tensors().items():
+            paths = [folder / shard_file(kind, rank) for rank in range(state["ranks"])]
+            load_shard(paths, tensors, self.optimizer.shapes, self._ranks)
+        self.optimizer.refresh_model()
+
+    def export(self, folder: Path, lora: LoRA | None = None) -> None:
+        """Writes the fp32 model, or only its adapter, in the Hugging Face format."""
+        with self.optimizer.masters_in_model():
+            if lora and lora.export == "adapter":
+                export_adapter(self._model, folder, self._ranks)
+            else:
+                export_model(self._model, folder, self._ranks)
+
+    @property
+    def _policies(self) -> list[Policy]:
+        return [self.policy, self._frozen] if self._frozen else [self.policy]
+
+    def _make_optimizer(self) -> MasterOptimizer:
         trained = {
             name.removeprefix("model."): weight
             for name, weight in self.policy.named_parameters()
             if weight.requires_grad
         }
-        rates = {n: loss.critic.lr for n in trained if loss.critic and n.startswith("value_head.")}
-        self.optimizer = MasterOptimizer(trained, config, dtype, self._ranks, rates)
-        if device:  # only now, when what is left to move is the working copy
-            for policy in self._policies:
-                policy.to(device)
-        self._choose_kernels(settings or Model())
-        self._release()
-        self._limit_checkpointing()
-        if config.compile:
-            _compile(model)
+        lr_overrides = {}
+        if critic := self._loss.critic:
+            lr_overrides = {name: critic.lr for name in trained if name.startswith("value_head.")}
+        return MasterOptimizer(trained, self._config, self._dtype, self._ranks, lr_overrides)
 
     def _choose_kernels(self, settings: Model) -> None:
+        """Probes each policy, and gives it packing and kernels as far as they match the model."""
         device = self._ranks.device
         wanted = ["head"] if self._loss.mode != "eager" else []
         if device.type == "cpu" and not self._config.compile:
@@ -113,6 +281,7 @@ class TrainWorker:
             )
 
     def _limit_checkpointing(self) -> None:
+        """Applies `trainer.checkpointed_layers`, unless a fused kernel is not in use after all."""
         count = self._config.checkpointed_layers
         if count is None or count >= len(self._checkpointed):
             return
@@ -122,18 +291,17 @@ class TrainWorker:
         else:
             del self._checkpointed[count:]
 
-    @property
-    def _policies(self) -> list[Policy]:
-        return [self.policy, self._frozen] if self._frozen else [self.policy]
-
-    def _release(self) -> None:
+    def _release_model(self) -> None:
+        """Frees gathered weights, and ends routing replay: the engine may run this very model."""
         for policy in self._policies:
             reshard(policy)
-        self.policy.force_routes(None)  # the engine may run this very model
+        self.policy.force_routes(None)
 
     def _using_kernels(self) -> AbstractContextManager[None]:
-        each = (policy.kernels.forwards(policy.model) for policy in self._policies)
-        return using({module: forward for own in each for module, forward in own.items()})
+        forwards = {}
+        for policy in self._policies:
+            forwards.update(policy.kernels.forwards(policy.model))
+        return using(forwards)
 
     def _profiled(self) -> AbstractContextManager[None]:
         step = self.version + 1
@@ -141,167 +309,55 @@ class TrainWorker:
             return profiled(self._logs / f"profile-step-{step}.json.gz", self._ranks.device)
         return nullcontext()
 
-    def step(self, microbatches: RankMicrobatches, lr: float) -> StepStats:
-        """Makes one step's updates, and measures them."""
-        device = self._ranks.device
-        with _caches_emptied(device), self._using_kernels(), self._profiled():
-            started = time.perf_counter()
-            try:
-                self.optimizer.allocate()
-                stats = self._step(microbatches, lr)
-            except torch.OutOfMemoryError as error:
-                raise RunError(f"{_OUT_OF_MEMORY}\n{error}") from error
-            stats.seconds, stats.peak_bytes = time.perf_counter() - started, peak_memory(device)
-        if rated := peak_flops(device, self._dtype):
-            stats.peak_flops = rated * self._config.sequence_parallel
-        return stats
 
-    def _step(self, microbatches: RankMicrobatches, lr: float) -> StepStats:
-        stats = StepStats()
-        every_pack = [pack for packs in microbatches for pack in packs or ()]
-        stats.packs = sum(bool(pack.samples) for pack in every_pack)
-        stats.tokens = sum(pack.tokens for pack in every_pack) * self._config.passes
-        stats.flops = sum(map(self._flops.count, every_pack)) * self._config.passes
-        try:
-            kl_packs = every_pack if self._loss.kl_coef else []
-            references = {
-                pack: reference_logprobs(self.policy, self._frozen, self._begin(pack))
-                for pack in kl_packs
-            }
-            # The first update's old scores are its own new ones: only later ones need a pass.
-            needs_old = self._loss.old_logprobs == "trainer" or self._loss.critic
-            later = (
-                [pack for packs in microbatches[1:] for pack in packs or ()] if needs_old else []
-            )
-            with torch.no_grad():
-                old = {pack: self.policy(self._begin(pack)) for pack in later}
-            stats.forward_tokens = sum(pack.tokens for pack in [*kl_packs, *later])
-            for packs in microbatches * self._config.passes:
-                if packs is None:
-                    stats.skipped += 1
-                    continue
-                for pack in packs:
-                    self._backward(pack, old, references.get(pack), stats)
-                started = time.perf_counter()
-                stats.end_update(self._apply(lr))
-                stats.optimizer_s += time.perf_counter() - started
-        finally:
-            self._release()
-        self.version += 1
-        self._is_mid_step = False
-        return stats
-
-    @torch.no_grad()
-    def logprobs(self, pack: Pack) -> Floats:
-        with self._using_kernels():
-            values: Floats = self.policy(self._begin(pack)).logprobs.cpu().numpy()
-        self._release()
-        return values
-
-    def _begin(self, pack: Pack) -> Pack:
-        """What to run for it: a rank with no work must still take part in the pass."""
-        if self._ranks.any(self._is_abandoned()):
-            raise RunError("the step was abandoned")
-        return pack if pack.samples else _filler()
-
-    def _backward(
-        self, pack: Pack, old: dict[Pack, Scores], reference: Tensor | None, stats: StepStats
-    ) -> None:
-        with checkpointing(self._checkpointed):
-            new: Scores = self.policy(self._begin(pack))
-        if not pack.samples:
-            (0 * (new.logprobs + new.values).sum()).backward()
-            return
-        if not self._is_mid_step:
-            old.setdefault(pack, Scores(*(values.detach() for values in new)))
-        before = old.get(pack)
-        inputs = _loss_inputs(self._loss, pack, new, before, reference)
-        output = policy_loss(self._loss, inputs)
-        (output.loss * self._ranks.count).backward()  # FSDP averages, where we need the sum
-        fresh = pack.per_token(lambda sample: sample.rollout.token_versions()) == self.version
-        is_fresh = torch.as_tensor(fresh, device=new.logprobs.device)
-        stats.add_pack(inputs, output, before.logprobs if before else None, is_fresh)
-
-    def _apply(self, lr: float) -> float:
-        """Returns the gradient's norm."""
-        reshard(self.policy)
-        self._is_mid_step = True
-        norm = self.optimizer.step(lr)
-        if math.isfinite(norm):
-            self._non_finite = 0
-            self.has_learnt |= norm > 0
-            return norm
-        self._non_finite += 1
-        log.warning("step %d: skipped an update whose gradient is not finite", self.version + 1)
-        if self._non_finite == _MAX_NON_FINITE:
-            raise RunError(f"the gradient was not finite in {_MAX_NON_FINITE} updates in a row")
-        return norm
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """As the engines compute with them."""
-        return whole_weights(self._model, self._dtype, self._ranks.device)
-
-    def save(self, folder: Path, version: int) -> dict[str, Any] | None:
-        """Writes this rank's files, unless the weights are no longer those of that version."""
-        if self._is_mid_step or self.version != version:
-            return None
-        files = {}
-        for kind, tensors in self.optimizer.tensors().items():
-            name = shard_file(kind, self._ranks.rank)
-            files[name] = save_rows(folder / name, tensors)
-        state = {"ranks": self._ranks.count, "version": version, "updates": self.optimizer.updates}
-        state |= {"has_learnt": self.has_learnt, "non_finite": self._non_finite}
-        return {"files": files, "trainer": state}
-
-    def restore(self, folder: Path, state: dict[str, Any]) -> None:
-        """Loads a checkpoint's weights and moments. Call it before the first step."""
-        self.version, self.optimizer.updates = state["version"], state["updates"]
-        self.has_learnt, self._non_finite = state["has_learnt"], state["non_finite"]
-        for kind, tensors in self.optimizer.tensors().items():
-            paths = [folder / shard_file(kind, rank) for rank in range(state["ranks"])]
-            load_rows(paths, tensors, self.optimizer.shapes, self._ranks)
-        self.optimizer.refresh_model()
-
-    def export(self, folder: Path, lora: LoRA | None = None) -> None:
-        write = export_adapter if lora and lora.export == "adapter" else export_model
-        with self.optimizer.masters_in_model():
-            write(self._model, folder, self._ranks)
+def _flatten(microbatches: RankMicrobatches) -> list[Pack]:
+    return [pack for packs in microbatches if packs is not None for pack in packs]
 
 
 def _loss_inputs(
-    config: PolicyLoss, pack: Pack, new: Scores, old: Scores | None, reference: Tensor | None
+    config: PolicyLoss,
+    pack: Pack,
+    output: PolicyOutput,
+    old_output: PolicyOutput | None,
+    ref_logprobs: Tensor | None,
 ) -> LossInputs:
-    def per_token(value: Callable[[Sample], Any]) -> Tensor:
-        return new.logprobs.new_tensor(pack.per_token(value))
+    """Returns what the loss reads of a pack. With a critic, the advantages are computed here."""
+
+    def per_token(value: Callable[[Sample], ArrayLike]) -> Tensor:
+        return output.logprobs.new_tensor(pack.per_token(value))
 
     lengths = [int(sample.rollout.mask.sum()) for sample in pack.samples]
+    rollout_logprobs = per_token(lambda sample: sample.rollout.logprobs)
+    old_logprobs = rollout_logprobs
+    if old_output and config.old_logprobs == "trainer":
+        old_logprobs = old_output.logprobs
     advantages, value_errors = per_token(lambda sample: sample.advantage), None
-    engine = per_token(lambda sample: sample.rollout.logprobs)
-    if old and config.critic:
-        advantages = gae(config.critic, old.values, advantages, lengths)
-        value_errors = new.values - (old.values + advantages)
+    if old_output and config.critic:
+        advantages = gae(config.critic, old_output.values, rewards=advantages, lengths=lengths)
+        value_errors = output.values - (old_output.values + advantages)
     return LossInputs(
-        new=new.logprobs,
-        old=old.logprobs if old and config.old_logprobs == "trainer" else engine,
-        engine=engine,
+        logprobs=output.logprobs,
+        old_logprobs=old_logprobs,
+        rollout_logprobs=rollout_logprobs,
         advantages=advantages,
-        shares=per_token(lambda sample: sample.loss_weight),
+        loss_weights=per_token(lambda sample: sample.loss_weight),
         lengths=lengths,
-        entropy=new.entropy,
-        reference=reference,
+        entropy=output.entropy,
+        ref_logprobs=ref_logprobs,
         value_errors=value_errors,
     )
 
 
-def _filler() -> Pack:
+def _dummy_pack() -> Pack:
+    """Returns a pack of one token that has no weight in the loss."""
     token = np.zeros(1, np.int32)
     rollout = Rollout(seed=0, temperature=1.0)
-    rollout.extend(Generation(token, np.zeros(1, np.float32), 0, None))
-    return Pack([Sample(0, token, rollout, advantage=0.0, loss_weight=0.0)])
+    rollout.extend(Generation(token, np.zeros(1, np.float32), version=0, finish=None))
+    return Pack([Sample(group=0, prompt=token, rollout=rollout, advantage=0.0, loss_weight=0.0)])
 
 
-def _compile(model: Any) -> None:
-    """Norms and feed-forward blocks. Attention is left out: its segments differ in every pack."""
+def _compile(model: PreTrainedModel) -> None:
+    """Compiles the norms and MLPs. Attention is left out: its segments differ in every pack."""
     for layer in decoder_layers(model):
         for name, child in layer.named_children():
             if name == "mlp" or name.endswith("norm"):
@@ -310,7 +366,10 @@ def _compile(model: Any) -> None:
 
 @contextmanager
 def _caches_emptied(device: torch.device) -> Iterator[None]:
-    """Returns freed memory before and after: what generating leaves does not fit training."""
+    """Gives the allocator's free memory back before and after the block.
+
+    The free blocks that generation leaves are of the wrong sizes for training, and the reverse.
+    """
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)

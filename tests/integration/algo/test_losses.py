@@ -69,7 +69,7 @@ def test_gae_is_the_recursion_and_never_crosses_responses():
     per_token = torch.tensor(rewards).repeat_interleave(torch.tensor(lengths))
     for critic in (c.Critic(), c.Critic(gamma=1, lam=1), c.Critic(lam=0)):
         parts = zip(values.split(lengths), rewards, strict=True)
-        expected = [a for own, reward in parts for a in reference.gae(own.tolist(), reward, critic)]
+        expected = [a for v, reward in parts for a in reference.gae(v.tolist(), reward, critic)]
         assert gae(critic, values, per_token, lengths).tolist() == pytest.approx(expected, abs=1e-4)
 
 
@@ -81,11 +81,13 @@ def test_the_value_head_has_a_learning_rate_of_its_own():
     assert (moves[:-33].max(), moves[-33:].max()) == pytest.approx((5e-4, 0.015), rel=1e-2)
 
 
-@pytest.mark.parametrize("own", [lambda new, *_: new.mean(), lambda _, old, __: old, lambda *_: 1])
-def test_a_users_loss_of_the_wrong_form_is_refused(own):
+@pytest.mark.parametrize(
+    "function", [lambda new, *_: new.mean(), lambda _, old, __: old, lambda *_: 1]
+)
+def test_a_users_loss_of_the_wrong_form_is_refused(function):
     start = make_model()
     with pytest.raises(InputError, match="a loss for each of a response's"):
-        train(start, experiment(c.PolicyLoss(type=own)), batch(start))
+        train(start, experiment(c.PolicyLoss(type=function)), batch(start))
 
 
 def test_a_type_brings_its_own_defaults_unless_they_are_given():
@@ -93,7 +95,7 @@ def test_a_type_brings_its_own_defaults_unless_they_are_given():
     assert (gspo.clip_low, gspo.clip_high, gspo.dual_clip, gspo.tis_cap) == (0.1, 4e-4, None, 3)
     assert gspo.replace(type="vanilla") == c.PolicyLoss(tis_cap=3)
     assert (LOSSES["dr_grpo"].advantage, LOSSES["rloo"].advantage) == ("centred", "rloo")
-    assert c.PolicyLoss(type="reference:reinforce") == LOSSES["own"]
+    assert c.PolicyLoss(type="reference:reinforce") == LOSSES["custom"]
 
 
 @pytest.mark.parametrize(
@@ -113,5 +115,5 @@ def test_offload_on_one_device_keeps_the_optimizer_on_the_host_and_changes_nothi
         take_step(workers[-1], config, batch(start), 1e-3)
     usual, offloaded = (reference.flat(worker.policy.parameters()) for worker in workers)
     assert reference.relative_error(offloaded, usual) < 1e-3 * (device == "cuda") + 1e-9
-    held = {t for own in workers[1].optimizer.tensors().values() for t in own.values()}
+    held = {t for kind in workers[1].optimizer.tensors().values() for t in kind.values()}
     assert all(tensor.is_cpu for tensor in held) and not held & {*workers[1].policy.parameters()}

@@ -86,12 +86,12 @@ def test_it_passes_with_the_fused_kernels_and_fails_when_one_is_wrong(report, mo
 
 
 def test_a_wrong_gradient_is_found(target, monkeypatch):
-    score = Policy._score
+    run_heads = Policy._run_heads
 
     def halved(policy, hidden, *rest):
-        return score(policy, (hidden + hidden.detach()) / 2, *rest)
+        return run_heads(policy, (hidden + hidden.detach()) / 2, *rest)
 
-    monkeypatch.setattr(Policy, "_score", halved)
+    monkeypatch.setattr(Policy, "_run_heads", halved)
     assert not parity.check_gradient(target)[0]
 
 

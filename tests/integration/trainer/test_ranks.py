@@ -1,4 +1,4 @@
-"""The gradient under FSDP2 and sequence parallelism, against tests/reference.py."""
+"""The gradient under FSDP2 and sequence parallelism (sp), against helpers/reference.py."""
 
 import copy
 import os
@@ -56,41 +56,41 @@ EXACT = {
     "two_ranks": case(2),
     "two_ranks_untied_with_biases": case(2, "qwen2", pack_tokens=32768),
     "two_ranks_one_empty": case(2, **LONE),
-    "two_ranks_plain_path": case(2, "gemma2_soft_caps"),
+    "two_ranks_fallback": case(2, "gemma2_soft_caps"),
     "two_ranks_recurrent": case(2, "qwen3_5_recurrent"),
     "two_ranks_failed_probe": case(
         2, "gemma2_soft_caps", changes={"final_logit_softcapping": None}
     ),
     "two_ranks_several_updates": case(2, updates=4, passes=2),  # one update has no advantage
     "three_ranks_uneven_shards": case(3, loss=c.PolicyLoss(type="grpo")),
-    "team_of_two": case(2, sequence_parallel=2),
-    "team_of_two_sliding": case(2, "qwen3_mixed_sliding", sequence_parallel=2, pack_tokens=999),
-    "team_of_two_eager": case(2, sequence_parallel=2, loss=c.PolicyLoss(mode="eager"), **LONE),
-    "team_with_a_failed_kernel": case(2, sequence_parallel=2, checkpointed_layers=0, fails_on=1),
-    "two_teams_of_two": case(4, sequence_parallel=2, activation_checkpointing=False),
-    "two_teams_one_empty": case(4, sequence_parallel=2, **LONE),
-    "team_larger_than_its_key_heads": case(4, sequence_parallel=4),
+    "sp_of_two": case(2, sequence_parallel=2),
+    "sp_of_two_sliding": case(2, "qwen3_mixed_sliding", sequence_parallel=2, pack_tokens=999),
+    "sp_of_two_eager": case(2, sequence_parallel=2, loss=c.PolicyLoss(mode="eager"), **LONE),
+    "sp_with_a_failed_kernel": case(2, sequence_parallel=2, checkpointed_layers=0, fails_on=1),
+    "two_sp_groups": case(4, sequence_parallel=2, activation_checkpointing=False),
+    "two_sp_groups_one_empty": case(4, sequence_parallel=2, **LONE),
+    "sp_larger_than_its_key_heads": case(4, sequence_parallel=4),
     "experts_one_rank_empty": case(2, "glm4_moe", **LONE),
-    "experts_team_of_two": case(2, "qwen3_moe", sequence_parallel=2),
+    "experts_sp_of_two": case(2, "qwen3_moe", sequence_parallel=2),
     "offloaded": case(2, offload=True),
     **{name: case(2, loss=loss, updates=2) for name, loss in LOSSES.items()},
     "critic_one_rank_empty": case(2, loss=LOSSES["critic"], **LONE),
-    "everything_in_a_team": case(2, loss=LOSSES["everything"], sequence_parallel=2, passes=2),
-    "gspo_in_a_team": case(2, loss=LOSSES["gspo"], sequence_parallel=2, passes=2),
+    "everything_with_sp": case(2, loss=LOSSES["everything"], sequence_parallel=2, passes=2),
+    "gspo_with_sp": case(2, loss=LOSSES["gspo"], sequence_parallel=2, passes=2),
     "lora": case(2, lora=c.LoRA(rank=3), loss=LOSSES["everything"], updates=2),
     "replay": case(2, "qwen3_moe", routing_replay=True, updates=2),
     "replay_one_rank_empty": case(2, "qwen3_moe", routing_replay=True, **LONE),
-    "replay_in_a_team": case(2, "qwen3_moe", routing_replay=True, sequence_parallel=2),
+    "replay_with_sp": case(2, "qwen3_moe", routing_replay=True, sequence_parallel=2),
 }
 OTHER = {
     "all_masked": case(2, pick=only_cut_off, overlong=c.Overlong(filter=True)),
     "bf16": case(2, dtype=torch.bfloat16, sequence_parallel=2),
     "bf16_lora": case(2, dtype=torch.bfloat16, lora=c.LoRA(), loss=LOSSES["everything"]),
 }
-CHAIN = ["one_rank", "offloaded", "three_ranks_uneven_shards", "two_teams_of_two"]
+CHAIN = ["one_rank", "offloaded", "three_ranks_uneven_shards", "two_sp_groups"]
 for name in CHAIN:
-    EXACT[name]["hands_on"] = True
-ON_GPUS = ["two_ranks", "two_ranks_one_empty", "team_of_two", "offloaded", "bf16"]
+    EXACT[name]["saves"] = True
+ON_GPUS = ["two_ranks", "two_ranks_one_empty", "sp_of_two", "offloaded", "bf16"]
 
 
 def run_on_ranks(cases, device, folder):
@@ -138,7 +138,7 @@ def test_gradient_norm_and_loss_are_the_references_on_any_ranks(name, result):
 
 def test_metrics_and_the_update_do_not_depend_on_the_ranks(result):
     alone = result("one_rank")
-    for name in ("two_ranks", "team_of_two", "two_teams_of_two", "offloaded"):
+    for name in ("two_ranks", "sp_of_two", "two_sp_groups", "offloaded"):
         varying = ("train/packs", "train/tokens", "time/", "perf/")
         packs = {k: v for k, v in result(name)["metrics"].items() if k.startswith(varying)}
         assert result(name)["metrics"] == pytest.approx(alone["metrics"] | packs, abs=1e-5)
@@ -151,7 +151,7 @@ def test_weights_and_moments_are_restored_exactly_on_another_number_of_ranks(res
 
 
 def test_a_rank_holds_only_its_shard(result):
-    assert result("two_teams_of_two")["held"] * 4 == result("one_rank")["held"]
+    assert result("two_sp_groups")["held"] * 4 == result("one_rank")["held"]
 
 
 def test_a_batch_that_is_all_masked_is_skipped_on_every_rank(result):
@@ -178,7 +178,7 @@ def test_lora_holds_a_bf16_base_under_fp32_adapters(result):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there, the test under NCCL has the kernels")
 def test_gradients_through_the_fused_kernels_are_the_references(tmp_path):
     cases = {
-        "team": case(2, "qwen3_moe", routing_replay=True, sequence_parallel=2, kernels="fused"),
+        "sp": case(2, "qwen3_moe", routing_replay=True, sequence_parallel=2, kernels="fused"),
         "lora": case(2, lora=c.LoRA(rank=3), updates=2, kernels="fused"),
     }
     result = run_on_ranks(cases, "cpu", tmp_path)

@@ -11,6 +11,7 @@ from xdapo import config as c
 from xdapo.errors import RunError
 from xdapo.model.attention import Segments
 from xdapo.trainer import moments
+from xdapo.trainer.parallel_dims import ParallelDims
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -37,10 +38,10 @@ def test_streamed_moments_give_the_same_updates(device, monkeypatch):
 def test_only_a_slice_of_offloaded_moments_is_on_the_device(monkeypatch):
     monkeypatch.setattr(moments, "SLICE_ELEMENTS", 8)
     stored = moments.Moments([torch.ones(3, 5), torch.ones(0, 2), torch.ones(6)], offload=True)
-    for pieces in stored.on_device():
-        for piece in pieces:
-            assert piece.exp_avg.untyped_storage().nbytes() == 2 * 8 * 4
-            piece.exp_avg_sq.copy_(100 * piece.weight + torch.arange(15)[piece.span])
+    for spans in stored.on_device():
+        for span in spans:
+            assert span.exp_avg.untyped_storage().nbytes() == 2 * 8 * 4
+            span.exp_avg_sq.copy_(100 * span.weight_index + torch.arange(15)[span.elements])
     first, second = stored.by_weight()
     assert not reference.flat(first).any()
     assert reference.flat(second).tolist() == [*range(15), *range(200, 206)]
@@ -58,7 +59,7 @@ def test_the_cache_is_emptied_before_the_moments_are_made(monkeypatch):
     model, events = make_model(), []
     worker = make_worker(model, experiment())
     assert "_moments" not in vars(worker.optimizer)
-    worker._ranks = worker._ranks.__class__(torch.device("cuda"))
+    worker._ranks = ParallelDims(torch.device("cuda"))
     for name in ("reset_peak_memory_stats", "max_memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 0)
     monkeypatch.setattr(
@@ -102,7 +103,7 @@ def test_only_the_first_layers_are_checkpointed(count, runs):
     assert reference.relative_error(train(model, config, groups)[2][0][1], expected) < 1e-5
     worker = make_worker(model, config)
     for layer in model.model.layers:
-        layer.self_attn.register_forward_pre_hook(lambda own, _: calls.append(own.layer_idx))
+        layer.self_attn.register_forward_pre_hook(lambda attn, _: calls.append(attn.layer_idx))
     take_step(worker, config, groups, 1e-3)
     assert [calls.count(index) for index in range(3)] == runs
 

@@ -11,19 +11,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from xdapo import config as c
-from xdapo.algo.advantages import advantages
+from xdapo.algo.advantages import group_advantages
 from xdapo.algo.loss import LossInputs, policy_loss
 from xdapo.model.layout import lay_out
 from xdapo.trainer.head import score_in_chunks
 from xdapo.trainer.optimizer import learning_rate
-from xdapo.trainer.packing import assign_packs, fill_packs
+from xdapo.trainer.packing import fill_packs
+from xdapo.trainer.rank_assignment import assign_packs
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 
 
 @pytest.mark.parametrize("chunk_tokens", [1, 4, 100])
-@pytest.mark.parametrize(("pull", "spread"), [(1, 0), (0, 1), (1, 1)])
-def test_chunked_head_has_the_values_and_gradients_of_whole_logits(chunk_tokens, pull, spread):
+@pytest.mark.parametrize(("uses_logprobs", "uses_entropy"), [(1, 0), (0, 1), (1, 1)])
+def test_chunked_head_has_the_values_and_gradients_of_whole_logits(
+    chunk_tokens, uses_logprobs, uses_entropy
+):
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(8, 2500), torch.randn(11, 8, requires_grad=True)
     targets, temperatures, weights = (
@@ -37,9 +40,8 @@ def test_chunked_head_has_the_values_and_gradients_of_whole_logits(chunk_tokens,
         score_in_chunks(hidden, head, targets, temperatures, chunk_tokens),
         (whole.log_prob(targets), whole.entropy()),
     ):
-        loss = sum(
-            s @ w for s, w, used in zip(scores, weights, (pull, spread), strict=True) if used
-        )
+        terms = zip(scores, weights, (uses_logprobs, uses_entropy), strict=True)
+        loss = sum(score @ weight for score, weight, is_used in terms if is_used)
         inputs = [hidden, *head.parameters()]
         first = torch.autograd.grad(loss, inputs, retain_graph=True)
         results.append([*scores, *first, *torch.autograd.grad(loss, inputs)])
@@ -74,28 +76,34 @@ def test_no_pass_of_the_head_makes_or_keeps_more_than_a_chunk_of_logits():
 @pytest.mark.parametrize("config", [c.PolicyLoss(), c.PolicyLoss(dual_clip=None, tis_cap=None)])
 def test_loss_is_the_plain_formula_in_every_clipping_region(config):
     grid = torch.cartesian_prod(
-        torch.tensor([-100, -1, -0.1, 0, 0.1, 0.23, 0.3, 3, 100]),  # new - old
-        torch.tensor([-100.0, -0.5, 0.5, 1, 100]),  # old - engine
+        torch.tensor([-100, -1, -0.1, 0, 0.1, 0.23, 0.3, 3, 100]),  # logprobs - old_logprobs
+        torch.tensor([-100.0, -0.5, 0.5, 1, 100]),  # old_logprobs - rollout_logprobs
         torch.tensor([-1.5, 0, 2]),
     )
-    new = grid[:, 0].clone().requires_grad_()
+    logprobs = grid[:, 0].clone().requires_grad_()
     for index, (_, gap, advantage) in enumerate(grid.tolist()):
         one = slice(index, index + 1)
         inputs = LossInputs(
-            new[one], torch.zeros(1), -grid[one, 1], grid[one, 2], torch.ones(1), [1], torch.ones(1)
+            logprobs=logprobs[one],
+            old_logprobs=torch.zeros(1),
+            rollout_logprobs=-grid[one, 1],
+            advantages=grid[one, 2],
+            loss_weights=torch.ones(1),
+            lengths=[1],
+            entropy=torch.ones(1),
         )
         ours = policy_loss(config, inputs).loss
-        plain = reference.token_loss(new[index], 0.0, -gap, advantage, config)
-        gradients = [torch.autograd.grad(loss, new)[0] for loss in (ours, plain)]
-        torch.testing.assert_close(ours, plain)
+        expected = reference.token_loss(logprobs[index], 0.0, -gap, advantage, config)
+        gradients = [torch.autograd.grad(loss, logprobs)[0] for loss in (ours, expected)]
+        torch.testing.assert_close(ours, expected)
         torch.testing.assert_close(*gradients)
         assert gradients[0].isfinite().all()
 
 
 def test_advantages_use_the_sample_deviation_and_are_exactly_zero_for_equal_rewards():
-    assert advantages([1, -1, -1, -1]) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
-    assert not advantages([0.7] * 16).any()
-    assert not advantages([0.1] * 3).any()
+    assert group_advantages([1, -1, -1, -1]) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
+    assert not group_advantages([0.7] * 16).any()
+    assert not group_advantages([0.1] * 3).any()
 
 
 def test_a_response_that_the_judger_failed_on_is_left_out_of_its_groups_statistics():
@@ -148,11 +156,11 @@ def test_the_packs_of_a_pass_take_about_equally_long_on_every_rank(rank_count):
         for number, row in enumerate(lengths)
     ]
     update = one_update(groups)
-    dealt = assign_packs(update.samples, 32768, rank_count, width=4096)
-    packs = [pack for microbatches in dealt for pack in microbatches]
+    by_rank = assign_packs(update.samples, 32768, rank_count, hidden_size=4096)
+    packs = [pack for microbatches in by_rank for pack in microbatches]
     assert sorted(id(s) for pack in packs for s in pack.samples) == sorted(map(id, update.samples))
     assert max(pack.tokens for pack in packs) <= 32768
-    work = np.array([[pack.work for pack in microbatches] for microbatches in dealt])
+    work = np.array([[pack.work for pack in microbatches] for microbatches in by_rank])
     assert work.sum() / (rank_count * work.max(axis=0).sum()) > 0.93
 
 
