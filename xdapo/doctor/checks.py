@@ -8,8 +8,8 @@ from importlib.util import find_spec
 import torch
 
 from xdapo.doctor import machine, parity, processes, speed, steps
-from xdapo.doctor.machine import Outcome, Target
-from xdapo.doctor.workloads import TINY_MIXTURE, model_config
+from xdapo.doctor.machine import CheckResult, Target
+from xdapo.doctor.workloads import TINY_MOE, model_config
 from xdapo.errors import XdapoError, describe
 from xdapo.kernels.catalog import FUSED, Shapes
 from xdapo.kernels.selection import Check, check_kernel, enable_flash_attention
@@ -37,20 +37,23 @@ def run_checks(target: Target) -> Iterator[Check]:
 
 
 def _kernel_checks(target: Target) -> Iterator[Check]:
-    place = Shapes.of(model_config(TINY_MIXTURE)), target.device, target.dtype
+    """Yields the result of each kernel that a run on the target would use."""
+    shapes = Shapes.of(model_config(TINY_MOE))
     names = list(FUSED) if target.settings.kernels == "fused" else []
     if target.device.type == "cpu":
         names.append("cpu_layers")
     try:
         for name in names:
-            yield check_kernel(name, *place)._replace(name=f"kernel/{name}")
-        for check in enable_flash_attention(*place):
+            check = check_kernel(name, shapes, target.device, target.dtype)
+            yield check._replace(name=f"kernel/{name}")
+        for check in enable_flash_attention(shapes, target.device, target.dtype):
             yield check._replace(name=f"kernel/{check.name}")
     except RuntimeError as error:  # the GPU is full, or is lost after a fault
         yield Check("kernels", False, describe(error))
 
 
-def _run(name: str, check: Callable[[], Outcome]) -> Check:
+def _run(name: str, check: Callable[[], CheckResult]) -> Check:
+    """Runs a check. An exception is its failure."""
     try:
         gc.collect()
         torch.cuda.empty_cache()  # other processes are about to use this GPU

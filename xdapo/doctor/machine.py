@@ -13,13 +13,13 @@ from packaging.requirements import Requirement
 from xdapo.config import Model
 from xdapo.utils.cuda_driver import driver_version, require_working_driver
 
-Outcome = tuple[bool, str]  # whether a check passed, and what it found
+CheckResult = tuple[bool, str]  # whether a check passed, and what it found
 
 _REPORTED = ("xdapo", "torch", "triton", "transformers", "peft", "ray", "vllm", "flash-attn-3")
 
 
 class Target(NamedTuple):
-    """Where the checks compute, and how. These are what a run on this machine would choose."""
+    """Says where the checks compute, and how. It is what a run on this machine would choose."""
 
     name: str
     device: torch.device
@@ -28,6 +28,7 @@ class Target(NamedTuple):
 
 
 def find_target() -> Target:
+    """Returns the first GPU, or else the CPU, with fused kernels if Triton interprets them."""
     if torch.cuda.is_available():
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = torch.bfloat16 if has_bf16 else torch.float32
@@ -38,22 +39,30 @@ def find_target() -> Target:
     return Target("cpu", torch.device("cpu"), torch.float32, settings)
 
 
-def check_versions() -> Outcome:
+def check_versions() -> CheckResult:
     """Checks each installed package against the range that xdapo declares for it."""
     found = [f"{name} {version}" for name in _REPORTED if (version := _version(name))]
     detail = f"{', '.join(found)}; Python {platform.python_version()} on {platform.platform()}"
-    declared = metadata.requires("xdapo") if _version("xdapo") else None
-    outside = [
-        f"{needed.name} {version} is outside {needed.specifier}"
-        for needed in map(Requirement, declared or ())
-        if not needed.marker or any(needed.marker.evaluate({"extra": x}) for x in ("vllm", "lora"))
-        if (version := _version(needed.name))
-        and not needed.specifier.contains(version, prereleases=True)
-    ]
+    outside = []
+    for needed in _requirements():
+        version = _version(needed.name)
+        if version and not needed.specifier.contains(version, prereleases=True):
+            outside.append(f"{needed.name} {version} is outside {needed.specifier}")
     return not outside, "; ".join([*outside, detail])
 
 
-def check_driver() -> Outcome:
+def _requirements() -> list[Requirement]:
+    """Returns what xdapo declares for training, or nothing if it runs without being installed."""
+    if not _version("xdapo"):
+        return []
+    return [
+        needed
+        for needed in map(Requirement, metadata.requires("xdapo") or [])
+        if not needed.marker or any(needed.marker.evaluate({"extra": x}) for x in ("vllm", "lora"))
+    ]
+
+
+def check_driver() -> CheckResult:
     """Checks that torch can use the machine's GPUs, if it has any."""
     require_working_driver()
     host = f"{torch.get_num_threads()} threads, {psutil.virtual_memory().total / 1e9:.0f} GB of RAM"

@@ -1,16 +1,15 @@
 """Checks the trainer against transformers and autograd, and the engine against the trainer."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
+from transformers import PreTrainedModel
 
 from xdapo.config import Embedded, PolicyLoss, Trainer
 from xdapo.doctor import workloads
-from xdapo.doctor.machine import Outcome, Target
-from xdapo.doctor.workloads import TINY, TINY_MIXTURE, Sizes, own_logprobs, random_model
+from xdapo.doctor.machine import CheckResult, Target
+from xdapo.doctor.workloads import TINY, TINY_MOE, Sizes, hf_logprobs, random_model
 from xdapo.engine.embedded.backend import choose_decoder
 from xdapo.engine.embedded.batcher import Batcher
 from xdapo.engine.embedded.decoders import BatchedDecoder
@@ -28,7 +27,9 @@ _TRAINER = Trainer(
 )
 
 
-def start_trainer(model: Any, trainer: Trainer, loss: PolicyLoss, target: Target) -> TrainWorker:
+def start_trainer(
+    model: PreTrainedModel, trainer: Trainer, loss: PolicyLoss, target: Target
+) -> TrainWorker:
     """Returns a worker on the fast path. What would be a warning in a run is an error here."""
     worker = TrainWorker(model, trainer, loss, target.dtype, settings=target.settings)
     if worker.policy.kernels.fell_back or not worker.policy.packs_sequences:
@@ -36,27 +37,29 @@ def start_trainer(model: Any, trainer: Trainer, loss: PolicyLoss, target: Target
     return worker
 
 
-def check_gradient(target: Target) -> Outcome:
+def check_gradient(target: Target) -> CheckResult:
     """Compares the gradient of packed, checkpointed and chunked training with autograd's."""
-    dense, mixture = (_compare_gradients(sizes, target) for sizes in (TINY, TINY_MIXTURE))
+    dense, mixture = (_compare_gradients(sizes, target) for sizes in (TINY, TINY_MOE))
     return dense.ok and mixture.ok, f"dense: {dense}; mixture of experts: {mixture}"
 
 
 def _compare_gradients(sizes: Sizes, target: Target) -> Comparison:
+    """Returns the trainer's error against fp64, beside autograd's own in the target's dtype."""
     samples = workloads.random_group(sizes, 0, 20, (1, 150, 33, 70))
     samples += workloads.random_group(sizes, 1, 100, (2, 3, 5, 8, 13, 21))
     worker = start_trainer(random_model(sizes, target.device), _TRAINER, _LOSS, target)
     worker.step([fill_packs(samples, _PACK_TOKENS)], lr=1e-6)
-    ours = parameters_to_vector(worker.optimizer.tensors()["exp_avg"].values())
-    exact, rounded = (
-        _plain_gradient(_plain_model(sizes, target, dtype), samples)
-        for dtype in (torch.float64, target.dtype)
+    gradient = parameters_to_vector(worker.optimizer.tensors()["exp_avg"].values())
+    exact = _reference_gradient(_reference_model(sizes, target, torch.float64), samples)
+    rounded = _reference_gradient(_reference_model(sizes, target, target.dtype), samples)
+    return Comparison(
+        error=float((gradient - exact).norm() / exact.norm()),
+        floor=float((rounded - exact).norm() / exact.norm()),
     )
-    return Comparison(*(float((each - exact).norm() / exact.norm()) for each in (ours, rounded)))
 
 
-def _plain_model(sizes: Sizes, target: Target, dtype: torch.dtype) -> Any:
-    """Returns the same weights behind transformers' plainest code. Buffers stay in fp32."""
+def _reference_model(sizes: Sizes, target: Target, dtype: torch.dtype) -> PreTrainedModel:
+    """Returns the same weights in transformers' eager implementation. Buffers stay in fp32."""
     model = random_model(sizes, target.device)
     model.set_attn_implementation("eager")
     if "num_experts" in sizes:
@@ -66,23 +69,24 @@ def _plain_model(sizes: Sizes, target: Target, dtype: torch.dtype) -> Any:
     return model
 
 
-def _plain_gradient(model: Any, samples: list[Sample]) -> Tensor:
-    terms = [-s.advantage * s.loss_weight * own_logprobs(model, s).sum() for s in samples]
+def _reference_gradient(model: PreTrainedModel, samples: list[Sample]) -> Tensor:
+    """Returns autograd's policy gradient, which is the clipped loss's at a ratio of one."""
+    terms = [-s.advantage * s.loss_weight * hf_logprobs(model, s).sum() for s in samples]
     gradients = torch.autograd.grad(terms, list(model.parameters()))
     return torch.cat([gradient.flatten() for gradient in gradients]).float().cpu()
 
 
-def check_engine(target: Target) -> Outcome:
+def check_engine(target: Target) -> CheckResult:
     """Compares the log-probs that the embedded engine samples with to the trainer's."""
     model = random_model(TINY, target.device)
     worker = start_trainer(model, _TRAINER, _LOSS, target)
     decoder = choose_decoder(model, Embedded(max_requests=8), 128, settings=target.settings)
     if not isinstance(decoder, BatchedDecoder):
         return False, "the engine fell back to one sequence at a time"
-    prompts = [workloads.random_ids(TINY, length, length) for length in (5, 70)]
+    prompts = [workloads.random_ids(TINY, length, seed=length) for length in (5, 70)]
     samples = workloads.generate(Batcher(decoder, str), prompts, (3, 9, 20))
-    engine = np.concatenate([sample.rollout.logprobs for sample in samples])
-    gap = float(np.abs(engine - worker.logprobs(Pack(samples))).mean())
+    rollout_logprobs = np.concatenate([sample.rollout.logprobs for sample in samples])
+    gap = float(np.abs(rollout_logprobs - worker.logprobs(Pack(samples))).mean())
     result = Comparison(gap, rounding_gap(target, samples))
     detail = f"mean log-prob gap {gap:.1e}, where rounding alone gives {result.floor:.1e}"
     if target.device.type == "cuda" and not decoder.uses_graphs:
@@ -93,6 +97,6 @@ def check_engine(target: Target) -> Outcome:
 @torch.no_grad()
 def rounding_gap(target: Target, samples: list[Sample]) -> float:
     """Returns how far the tiny model's log-probs in the target's dtype are from those in fp64."""
-    models = (_plain_model(TINY, target, dtype) for dtype in (torch.float64, target.dtype))
-    exact, rounded = (torch.cat([own_logprobs(model, s) for s in samples]) for model in models)
+    models = (_reference_model(TINY, target, dtype) for dtype in (torch.float64, target.dtype))
+    exact, rounded = (torch.cat([hf_logprobs(model, s) for s in samples]) for model in models)
     return float((exact - rounded).abs().mean())

@@ -19,9 +19,9 @@ from xdapo.cluster.weight_sync.channel import Channel
 from xdapo.cluster.weight_sync.transfer import Manifest, receive, send
 from xdapo.config import VLLM, Model
 from xdapo.doctor import workloads
-from xdapo.doctor.machine import Outcome, Target
+from xdapo.doctor.machine import CheckResult, Target
 from xdapo.doctor.parity import rounding_gap
-from xdapo.doctor.workloads import TINY, own_logprobs, random_model
+from xdapo.doctor.workloads import TINY, hf_logprobs, random_model
 from xdapo.engine.backend import EngineSetup
 from xdapo.engine.vllm.backend import VllmBackend
 from xdapo.errors import StallError
@@ -52,43 +52,46 @@ def _in_processes(*calls: Callable[[], Any]) -> list[Any]:
 
 
 def _keep_off_standard_output() -> None:
-    """NCCL and vLLM log there, and the report is there."""
+    """Sends stdout to stderr, since NCCL and vLLM would log into the doctor's report."""
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
 
-def _use(device: torch.device) -> None:
+def _set_device(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
-def check_collectives(devices: list[torch.device]) -> Outcome:
+def check_collectives(devices: list[torch.device]) -> CheckResult:
     """Checks the collectives of FSDP and of sequence parallelism, with a rank on each device."""
     store, address = serve_store(_HOST, _TIMEOUT_S)
-    ranks = _in_processes(*(partial(_rank, address, devices, n) for n in range(len(devices))))
+    calls = [partial(_run_collectives, address, devices, rank) for rank in range(len(devices))]
+    by_rank = _in_processes(*calls)
     del store  # only now, since the ranks meet there
-    if wrong := sorted({name for names, _ in ranks for name in names}):
+    if wrong := sorted({name for names, _ in by_rank for name in names}):
         return False, f"wrong results from {', '.join(wrong)}"
-    rate = min(rate for _, rate in ranks)
+    rate = min(rate for _, rate in by_rank)
     return True, f"{len(devices)} ranks; each gathers {rate / 1e9:.3g} GB/s"
 
 
-def _rank(address: StoreAddress, devices: list[torch.device], rank: int) -> tuple[list[str], float]:
+def _run_collectives(
+    address: StoreAddress, devices: list[torch.device], rank: int
+) -> tuple[list[str], float]:
     """Returns the collectives that gave a wrong result, and the bytes gathered in a second."""
     count, device = len(devices), devices[rank]
-    _use(device)
+    _set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=address.connect(), rank=rank, world_size=count)
     # Rank i sends the value table[i, j] to rank j.
     table = torch.arange(count * count, device=device).float().view(count, count)
-    ours = table[rank].repeat_interleave(_ELEMENTS)
-    summed, exchanged, gathered = ours.clone(), torch.empty_like(ours), torch.empty_like(ours)
-    scattered = ours.new_empty(_ELEMENTS)
+    sent = table[rank].repeat_interleave(_ELEMENTS)
+    summed, exchanged, gathered = sent.clone(), torch.empty_like(sent), torch.empty_like(sent)
+    scattered = sent.new_empty(_ELEMENTS)
     dist.all_reduce(summed)
-    dist.all_to_all_single(exchanged, ours)
-    dist.reduce_scatter_tensor(scattered, ours)
+    dist.all_to_all_single(exchanged, sent)
+    dist.reduce_scatter_tensor(scattered, sent)
     scattered[0].item()  # waits for the device
     started = time.perf_counter()
-    dist.all_gather_into_tensor(gathered, ours[:_ELEMENTS])
+    dist.all_gather_into_tensor(gathered, sent[:_ELEMENTS])
     gathered[0].item()
     rate = gathered.nbytes / (time.perf_counter() - started)
     pairs = {
@@ -98,13 +101,15 @@ def _rank(address: StoreAddress, devices: list[torch.device], rank: int) -> tupl
         "all_gather": (gathered, table[:, 0]),
     }
     wrong = [
-        n for n, (got, due) in pairs.items() if not got.equal(due.repeat_interleave(_ELEMENTS))
+        name
+        for name, (received, expected) in pairs.items()
+        if not received.equal(expected.repeat_interleave(_ELEMENTS))
     ]
     dist.destroy_process_group()
     return wrong, rate
 
 
-def check_weight_sync(devices: list[torch.device]) -> Outcome:
+def check_weight_sync(devices: list[torch.device]) -> CheckResult:
     """Sends a model from the first device to a process on each device, as to engines."""
     store, address = serve_store(_HOST, _TIMEOUT_S)
     channels = [Channel(f"engine {n}", n == 0, address, _TIMEOUT_S) for n in range(len(devices))]
@@ -120,7 +125,7 @@ def check_weight_sync(devices: list[torch.device]) -> Outcome:
 
 
 def _send(manifest: Manifest, channels: list[Channel], device: torch.device) -> Checksums:
-    _use(device)
+    _set_device(device)
     weights = ((name, w.detach()) for name, w in named_weights(random_model(TINY, device)).items())
     checksums, failures = send(weights, manifest, channels, device, with_checksums=True)
     if failures:
@@ -129,36 +134,37 @@ def _send(manifest: Manifest, channels: list[Channel], device: torch.device) -> 
 
 
 def _receive(manifest: Manifest, channel: Channel, device: torch.device) -> Checksums:
-    _use(device)
+    _set_device(device)
     return {name: checksum(tensor) for name, tensor in receive(manifest, [channel], 0, device)}
 
 
-def check_vllm(target: Target) -> Outcome:
+def check_vllm(target: Target) -> CheckResult:
     """Checks that vLLM frees its memory in its sleep, and wakes with the weights it is sent."""
     with tempfile.TemporaryDirectory(prefix="xdapo-doctor-") as folder:
         workloads.save_with_tokenizer(random_model(TINY, torch.device("cpu"), seed=1), Path(folder))
-        outcome: Outcome = _in_processes(partial(_sleep_and_wake, target, folder))[0]
+        outcome: CheckResult = _in_processes(partial(_sleep_and_wake, target, folder))[0]
     return outcome
 
 
 @torch.no_grad()
-def _sleep_and_wake(target: Target, folder: str) -> Outcome:
+def _sleep_and_wake(target: Target, folder: str) -> CheckResult:
+    """Starts vLLM on the model in `folder`, and wakes it from sleep with another's weights."""
     model, on_gpu = Model(path=folder), target.device.type == "cuda"
     config = VLLM(max_requests=4, memory_fraction=0.2, args={"enforce_eager": True})
     setup = EngineSetup(model, config, target.dtype, on_gpu, True, 128, has_temperature=False)
     engine = VllmBackend(setup, find_model(model), _HOST)
     prompts = [workloads.random_ids(TINY, 40, seed=0)]
-    workloads.generate(engine.batcher, prompts, (4,))  # its prefix cache now has the old weights'
+    workloads.generate(engine.batcher, prompts, (4,))  # fills its prefix cache, on old weights
 
     awake, total = torch.cuda.mem_get_info() if on_gpu else (0, 0)
     engine.sleep()
     freed = torch.cuda.mem_get_info()[0] - awake if on_gpu else 0
-    new = random_model(TINY, target.device)
-    weights = [(name, weight.to(target.dtype)) for name, weight in named_weights(new).items()]
+    new_model = random_model(TINY, target.device)
+    weights = [(name, weight.to(target.dtype)) for name, weight in named_weights(new_model).items()]
     engine.load(lambda *_: iter(weights))
 
     samples = workloads.generate(engine.batcher, prompts, (8, 16))
-    gaps = [own_logprobs(new, s).cpu().numpy() - s.rollout.logprobs for s in samples]
+    gaps = [hf_logprobs(new_model, s).cpu().numpy() - s.rollout.logprobs for s in samples]
     result = Comparison(float(np.abs(np.concatenate(gaps)).mean()), rounding_gap(target, samples))
     budget = config.resolved_memory_fraction * total
     detail = (

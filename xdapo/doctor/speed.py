@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+from transformers import PreTrainedModel
 
 from xdapo.config import Embedded, PolicyLoss, Trainer
 from xdapo.doctor import workloads
-from xdapo.doctor.machine import Outcome, Target
+from xdapo.doctor.machine import CheckResult, Target
 from xdapo.doctor.parity import start_trainer
 from xdapo.doctor.workloads import QWEN_1_5B, TINY, Sizes, model_config, random_model
 from xdapo.engine.embedded.backend import choose_decoder
@@ -38,6 +39,8 @@ _GENERATED = {"cuda": (32, [16, 32, 32, 64] * 3 + [64, 128, 128, 256]), "cpu": (
 
 @dataclass(frozen=True)
 class _Workload:
+    """Describes a random model, and the trainer's settings to measure it with."""
+
     target: Target
     sizes: Sizes
     shape: ModelShape
@@ -45,15 +48,18 @@ class _Workload:
 
     @classmethod
     def choose(cls, target: Target) -> Self:
-        """Returns the largest that fits, with as few checkpointed layers as a run would take."""
+        """Returns the largest workload that fits, with the fewest checkpointed layers that do."""
         if target.device.type != "cuda":
-            return cls._of(target, *_ON_CPU)[-1]
+            return cls._variants(target, *_ON_CPU)[-1]
         room = 0.8 * torch.cuda.mem_get_info(target.device)[0]
-        choices = [choice for each in _ON_GPU for choice in cls._of(target, *each)]
+        choices = []
+        for sizes, tokens in _ON_GPU:
+            choices += cls._variants(target, sizes, tokens)
         return next((choice for choice in choices if choice.estimate() < room), choices[-1])
 
     @classmethod
-    def _of(cls, target: Target, sizes: Sizes, tokens: int) -> list[Self]:
+    def _variants(cls, target: Target, sizes: Sizes, tokens: int) -> list[Self]:
+        """Returns a workload for each count of checkpointed layers that a run might choose."""
         shape = ModelShape.from_config(model_config(sizes))
         fewest = 0 if target.dtype == torch.bfloat16 else shape.layers
         return [
@@ -62,6 +68,7 @@ class _Workload:
         ]
 
     def estimate(self) -> float:
+        """Returns the bytes that a launch would estimate for the peak of a step."""
         memory = TrainerMemory(
             shape=self.shape,
             trainer=self.trainer,
@@ -71,7 +78,7 @@ class _Workload:
         )
         return sum(memory.training().values())
 
-    def start(self) -> tuple[Any, TrainWorker, list[Pack]]:
+    def start(self) -> tuple[PreTrainedModel, TrainWorker, list[Pack]]:
         """Returns the model, its worker, and two full packs."""
         model, tokens = random_model(self.sizes, self.target.device), self.trainer.pack_tokens
         prompt = tokens // 128
@@ -88,7 +95,7 @@ class _Workload:
         )
 
 
-def check_memory(target: Target) -> Outcome:
+def check_memory(target: Target) -> CheckResult:
     """Checks that a step takes no more memory than a launch would have estimated."""
     workload = _Workload.choose(target)
     _, worker, packs = workload.start()
@@ -112,7 +119,7 @@ def _peak_on_cpu(worker: TrainWorker, packs: list[Pack]) -> int:
     return weights + int(max(accumulate(event.nbytes() for event in changes)))
 
 
-def check_speed(target: Target) -> Outcome:
+def check_speed(target: Target) -> CheckResult:
     """Measures both speeds after a warm-up. It fails only if they are not of the fast path."""
     workload = _Workload.choose(target)
     model, worker, packs = workload.start()

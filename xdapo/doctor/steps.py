@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from xdapo.config.loading import ENVIRONMENT
-from xdapo.doctor.machine import Outcome, Target
+from xdapo.doctor.machine import CheckResult, Target
 from xdapo.doctor.workloads import TINY, random_model, save_with_tokenizer
 
 _STEPS = 3
@@ -35,7 +35,8 @@ experiment = c.Experiment(
 """
 
 
-def check_steps(target: Target) -> Outcome:
+def check_steps(target: Target) -> CheckResult:
+    """Checks that a launch in a new process makes all its steps, and skips no update."""
     with tempfile.TemporaryDirectory(prefix="xdapo-doctor-") as name:
         folder = Path(name)
         _write_project(folder, target)
@@ -62,6 +63,7 @@ def check_steps(target: Target) -> Outcome:
 
 
 def _write_project(folder: Path, target: Target) -> None:
+    """Writes the model, the data and the config of the run."""
     save_with_tokenizer(random_model(TINY, torch.device("cpu")), folder / "model")
     problems = ({"question": f"What is {n} + {n}?", "answer": str(2 * n)} for n in range(32))
     (folder / "problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in problems))

@@ -8,7 +8,13 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
 
 from xdapo.engine.job import Job
 from xdapo.engine.protocol import Request, Sampling
@@ -31,7 +37,7 @@ TINY: Sizes = {
     "eos_token_id": 0,
 }
 # Each token takes every expert, or rounding would change the choice and swamp a comparison.
-TINY_MIXTURE = TINY | {
+TINY_MOE = TINY | {
     "model_type": "qwen3_moe",
     "num_experts": 4,
     "num_experts_per_tok": 4,
@@ -50,18 +56,18 @@ QWEN_1_5B: Sizes = {
 _CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}<eos>{% endfor %}"
 
 
-def model_config(sizes: Sizes) -> Any:
+def model_config(sizes: Sizes) -> PreTrainedConfig:
     return AutoConfig.for_model(**sizes)
 
 
-def random_model(sizes: Sizes, device: torch.device, seed: int = 0) -> Any:
+def random_model(sizes: Sizes, device: torch.device, seed: int = 0) -> PreTrainedModel:
     """Returns a model in fp32. The same arguments give the same weights."""
     torch.manual_seed(seed)
     with device:
         return AutoModelForCausalLM.from_config(model_config(sizes)).eval()
 
 
-def save_with_tokenizer(model: Any, folder: Path) -> None:
+def save_with_tokenizer(model: PreTrainedModel, folder: Path) -> None:
     """Saves a model, with a tokenizer that has one token for each byte."""
     tokens = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
@@ -77,13 +83,16 @@ def random_ids(sizes: Sizes, length: int, seed: int) -> Ids:
     return np.random.default_rng(seed).integers(sizes["vocab_size"], size=length, dtype=np.int32)
 
 
-def random_group(sizes: Sizes, number: int, prompt: int, lengths: Sequence[int]) -> list[Sample]:
+def random_group(
+    sizes: Sizes, number: int, prompt_length: int, lengths: Sequence[int]
+) -> list[Sample]:
     """Returns responses of these lengths to one prompt, with advantages of both signs."""
-    samples, prompt_ids = [], random_ids(sizes, prompt, number)
+    samples, prompt = [], random_ids(sizes, prompt_length, seed=number)
     for index, length in enumerate(lengths):
-        ids = random_ids(sizes, length, 1000 * (number + 1) + index)
-        rollout = _rollout(Generation(ids, np.zeros(length, np.float32), 0, None))
-        samples.append(Sample(number, prompt_ids, rollout, (-1.0) ** index, 1 / sum(lengths)))
+        ids = random_ids(sizes, length, seed=1000 * (number + 1) + index)
+        rollout = _rollout(Generation(ids, np.zeros(length, np.float32), version=0, finish=None))
+        advantage, loss_weight = (-1.0) ** index, 1 / sum(lengths)
+        samples.append(Sample(number, prompt, rollout, advantage, loss_weight))
     return samples
 
 
@@ -104,7 +113,7 @@ def generate(batcher: Scheduler, prompts: list[Ids], lengths: Sequence[int]) -> 
     ]
 
 
-def own_logprobs(model: Any, sample: Sample) -> Tensor:
+def hf_logprobs(model: PreTrainedModel, sample: Sample) -> Tensor:
     """Returns a response's log-probs by transformers' own forward pass."""
     inputs, targets = (
         torch.tensor(ids, dtype=torch.long, device=model.device)
@@ -117,4 +126,11 @@ def own_logprobs(model: Any, sample: Sample) -> Tensor:
 def _rollout(generation: Generation) -> Rollout:
     mask = np.ones(len(generation.ids), np.bool_)  # a NaN must show, and not be masked out
     versions = [(0, len(generation.ids))]
-    return Rollout(0, 1.0, generation.ids, generation.logprobs, mask, versions)
+    return Rollout(
+        seed=0,
+        temperature=1.0,
+        ids=generation.ids,
+        logprobs=generation.logprobs,
+        mask=mask,
+        versions=versions,
+    )

@@ -1,5 +1,6 @@
 """Estimates the memory of a run's devices while they train and while they generate."""
 
+import math
 from dataclasses import dataclass, replace
 
 import psutil
@@ -14,12 +15,12 @@ from xdapo.resources.gpu import GB, Gpu
 from xdapo.resources.placement import Placement, place
 
 _GIB = 2**30
-_LOGIT_BYTES = 16  # sampling holds about four copies in fp32
+_BYTES_PER_LOGIT = 16  # sampling holds about four copies in fp32
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryInputs:
-    """All that an estimate needs beside the config. No setting about memory changes it."""
+    """Holds all that an estimate needs beside the config. No setting about memory changes it."""
 
     shape: ModelShape
     dtype: torch.dtype
@@ -32,9 +33,9 @@ class MemoryInputs:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryEstimate:
-    """The sizes are in bytes, and of one device."""
+    """Says how many bytes one device holds while it trains and while it generates."""
 
-    parameters: int
+    parameters: int  # the model's count
     training: Parts
     generating: Parts
     full_cache: float  # for engine.max_requests requests of the greatest length
@@ -56,12 +57,12 @@ class MemoryEstimate:
 
     @property
     def engine_minimum(self) -> float:
-        """What the engine cannot start without: weights, one request's cache, and activations."""
+        """Returns what the engine needs to start: weights, one request's cache and activations."""
         return self.weights_and_request + self.generating.get("engine_activations", 0)
 
     @property
     def weights_and_request(self) -> float:
-        """The part of the engine's minimum that is exact."""
+        """Returns the part of the engine's minimum that is exact."""
         return self.generating.get("engine_weights", 0) + self.generating["one_request_cache"]
 
     @property
@@ -70,7 +71,7 @@ class MemoryEstimate:
 
     @property
     def fits(self) -> bool | None:
-        """Whether both phases fit and the engine can start. None if the device is unknown."""
+        """Returns whether both phases fit and the engine can start, or None for an unknown GPU."""
         if self.available is None:
             return None
         return self.peak <= self.available and self.vllm_starts
@@ -94,15 +95,15 @@ def estimate_memory(experiment: Experiment, inputs: MemoryInputs) -> MemoryEstim
             training["engine_weights"] = generating["engine_weights"]
     if not inputs.on_gpu and not is_vllm and not engine.quantization:
         generating["packed_weights"] = inputs.shape.parameters * inputs.dtype.itemsize
-    request = generating["one_request_cache"] = _request_cache(experiment, inputs)
+    request_cache = generating["one_request_cache"] = _request_cache(experiment, inputs)
     budget = None
     if isinstance(engine, VLLM) and inputs.gpu:  # it takes its whole budget, whatever it needs
         generating["engine_activations"] = _vllm_activations(engine, inputs)
         fixed = generating["engine_weights"] + generating["engine_activations"]
         budget = engine.resolved_memory_fraction * inputs.gpu.total
-        if cache := _number(engine, "kv_cache_memory_bytes"):  # vLLM then ignores the fraction
-            budget = fixed + cache
-        generating["further_cache"] = max(budget - fixed - request, 0.0)
+        if cache := _vllm_argument(engine, "kv_cache_memory_bytes"):
+            budget = fixed + cache  # vLLM then ignores the fraction
+        generating["further_cache"] = max(budget - fixed - request_cache, 0.0)
 
     if inputs.on_gpu:
         available = inputs.gpu.usable if inputs.gpu else None
@@ -112,12 +113,14 @@ def estimate_memory(experiment: Experiment, inputs: MemoryInputs) -> MemoryEstim
         parameters=inputs.shape.parameters,
         training=training,
         generating=generating,
-        full_cache=request * engine.max_requests,
+        full_cache=request_cache * engine.max_requests,
         vllm_budget=budget,
         host=trainer.host(),
         available=available,
     )
-    return estimate if inputs.on_gpu else replace(estimate, host=max(estimate.host, estimate.peak))
+    if inputs.on_gpu:
+        return estimate
+    return replace(estimate, host=max(estimate.host, estimate.peak))  # the device is the host
 
 
 def in_gb(size: float) -> float:
@@ -130,7 +133,7 @@ def _trainer_memory(
 ) -> TrainerMemory:
     sampler, trainer = experiment.sampler, experiment.trainer
     prompt = inputs.max_length - sampler.max_tokens
-    groups = -(-sampler.prompts // trainer.updates)
+    groups = math.ceil(sampler.prompts / trainer.updates)
     update_tokens = groups * (prompt + sampler.samples * sampler.max_tokens)
     return TrainerMemory(
         shape=inputs.shape,
@@ -139,44 +142,46 @@ def _trainer_memory(
         loss=experiment.loss,
         dtype=inputs.dtype,
         fused=wants_fusion(experiment.model.kernels, inputs.on_gpu),
-        ranks=placement.trainers if placement.on_ray else None,
+        fsdp_ranks=placement.trainers if placement.on_ray else None,
         lora=experiment.model.lora,
         pack_tokens=min(trainer.pack_tokens, update_tokens),  # a small batch never fills a pack
     )
 
 
 def _engine_weights(experiment: Experiment, inputs: MemoryInputs) -> float:
+    """Returns the bytes of an engine's weights on one device. A quantized weight takes one."""
     engine, shape = experiment.engine, inputs.shape
     quantized = shape.parameters - shape.root_parameters if engine.quantization else 0
     size = quantized + (shape.parameters - quantized) * inputs.dtype.itemsize
     if not isinstance(engine, VLLM):
         return size
-    offloaded = _number(engine, "cpu_offload_gb") * _GIB
+    offloaded = _vllm_argument(engine, "cpu_offload_gb") * _GIB
     return max(size / engine.resolved_tensor_parallel - offloaded, 0.0)
 
 
 def _vllm_activations(engine: VLLM, inputs: MemoryInputs) -> float:
     """Returns what vLLM sets aside for its largest forward pass, and for sampling all rows."""
     shape = inputs.shape
-    usual = step_tokens(engine, inputs.max_length, inputs.on_gpu)
-    tokens = _number(engine, "max_num_batched_tokens") or usual
-    each = 3 * shape.mlp_size / engine.resolved_tensor_parallel + 4 * shape.hidden
-    logits = engine.max_requests * shape.vocabulary * _LOGIT_BYTES
-    return tokens * each * inputs.dtype.itemsize + logits
+    default_tokens = step_tokens(engine, inputs.max_length, inputs.on_gpu)
+    tokens = _vllm_argument(engine, "max_num_batched_tokens") or default_tokens
+    elements_per_token = 3 * shape.mlp_size / engine.resolved_tensor_parallel + 4 * shape.hidden
+    logits = engine.max_requests * shape.vocabulary * _BYTES_PER_LOGIT
+    return tokens * elements_per_token * inputs.dtype.itemsize + logits
 
 
 def _request_cache(experiment: Experiment, inputs: MemoryInputs) -> float:
-    engine, shape, width = experiment.engine, inputs.shape, inputs.dtype.itemsize
+    """Returns the bytes of KV cache, on one device, for a request of the greatest length."""
+    engine, shape, itemsize = experiment.engine, inputs.shape, inputs.dtype.itemsize
     elements: float = 2 * shape.kv_heads * shape.head_size
     if isinstance(engine, VLLM):
         heads = max(shape.kv_heads / engine.resolved_tensor_parallel, 1)  # no head is split
         elements = shape.latent_size or 2 * heads * shape.head_size
         if str(engine.args.get("kv_cache_dtype")).startswith("fp8"):
-            width = 1
-    return shape.attention_layers * elements * width * inputs.max_length
+            itemsize = 1
+    return shape.attention_layers * elements * itemsize * inputs.max_length
 
 
-def _number(engine: VLLM, argument: str) -> float:
+def _vllm_argument(engine: VLLM, argument: str) -> float:
     """Returns one of vLLM's own arguments, or 0. A wrong type is for vLLM to refuse."""
     value = engine.args.get(argument)
     return value if isinstance(value, int | float) else 0

@@ -46,6 +46,7 @@ def check_memory(
 
 
 def _shortages(estimate: MemoryEstimate, available: float) -> list[str]:
+    """Returns a clause for the message about each thing that does not fit."""
     shortages = []
     totals = {"training": estimate.training_total, "generating": estimate.generating_total}
     phase = max(totals, key=lambda name: totals[name])

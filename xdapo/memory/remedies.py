@@ -21,15 +21,18 @@ def find_remedies(requested: Experiment, inputs: MemoryInputs) -> list[str]:
     """Returns command-line overrides of which each is enough, the least intrusive first."""
 
     def excess(options: Iterable[str]) -> float:
-        return _excess(requested, inputs, " ".join(options))
+        return _excess_bytes(requested, inputs, " ".join(options))
 
-    settings = _settings(requested, inputs)
-    alone = (next((o for o in options if not excess([o])), None) for options in settings)
-    if remedies := [option for option in alone if option]:
+    candidates = _candidates(requested, inputs)
+    remedies = []
+    for options in candidates:
+        if mildest := next((option for option in options if not excess([option])), None):
+            remedies.append(mildest)
+    if remedies:
         return remedies
 
     chosen: dict[int, str] = {}  # no setting is enough, so take all that help until it fits
-    for index, options in enumerate(settings):
+    for index, options in enumerate(candidates):
         best = min(options, key=lambda option: excess([*chosen.values(), option]))
         if excess([*chosen.values(), best]) < excess(chosen.values()):
             chosen[index] = best
@@ -37,11 +40,11 @@ def find_remedies(requested: Experiment, inputs: MemoryInputs) -> list[str]:
         return []
     for index in reversed(list(chosen)):  # and then give back what the others make needless
         others = [option for key, option in chosen.items() if key != index]
-        chosen[index] = next(o for o in ["", *settings[index]] if not excess([*others, o]))
+        chosen[index] = next(o for o in ["", *candidates[index]] if not excess([*others, o]))
     return [" ".join(option for option in chosen.values() if option)]
 
 
-def _excess(requested: Experiment, inputs: MemoryInputs, overrides: str) -> float:
+def _excess_bytes(requested: Experiment, inputs: MemoryInputs, overrides: str) -> float:
     """Returns the bytes that are lacking with these overrides, or infinity if they are invalid."""
     assert inputs.gpu
     pairs = [override.partition("=")[::2] for override in overrides.split()]
@@ -56,8 +59,11 @@ def _excess(requested: Experiment, inputs: MemoryInputs, overrides: str) -> floa
     return over + max(estimate.engine_minimum - (estimate.vllm_budget or math.inf), 0)
 
 
-def _settings(requested: Experiment, inputs: MemoryInputs) -> list[Options]:
-    """Lists those that cost least first. One that changes nothing is never named."""
+def _candidates(requested: Experiment, inputs: MemoryInputs) -> list[Options]:
+    """Returns the options to try for each setting, with the settings that cost least first.
+
+    Some may equal the config's own values. Those lower no excess, so they are never named.
+    """
     trainer, shape = requested.trainer, inputs.shape
     placement = place(requested, inputs.gpus)
     if isinstance(requested.engine, VLLM):
@@ -65,24 +71,24 @@ def _settings(requested: Experiment, inputs: MemoryInputs) -> list[Options]:
     else:
         engine = ["engine=vllm", f"engine=vllm {_AUTO_ENGINE}"]
     shortest = requested.data.max_prompt_tokens + requested.sampler.max_tokens
-    packs = dict.fromkeys(max(trainer.pack_tokens >> halvings, shortest) for halvings in (1, 2, 3))
+    pack_sizes = dict.fromkeys(max(trainer.pack_tokens // n, shortest) for n in (2, 4, 8))
     can_split = shape.attention_layers == shape.layers  # recurrent layers cannot be
-    splits = [n for n in (2, 4, 8) if can_split and shape.heads % n == 0]
+    sequence_parallel_sizes = [n for n in (2, 4, 8) if can_split and shape.heads % n == 0]
     offload = "trainer.offload=true"
     if trainer.offload_optimizer is not None:
         offload += " trainer.offload_optimizer=none"
-    settings = [
+    candidates = [
         engine,
         ["trainer.offload_optimizer=true"],
         ["trainer.activation_checkpointing=true", "trainer.checkpointed_layers=none"],
         ["loss.mode=chunk", "loss.mode=chunk loss.chunk_tokens=512"],
         ["model.kernels=auto"],
         ["schedule.trainers=none"],
-        [f"trainer.pack_tokens={tokens}" for tokens in packs],
-        [f"trainer.sequence_parallel={n}" for n in splits],
+        [f"trainer.pack_tokens={tokens}" for tokens in pack_sizes],
+        [f"trainer.sequence_parallel={n}" for n in sequence_parallel_sizes],
         [offload],
         [f"resources.workers_per_node={n}" for n in (2, 4, 8) if n > placement.per_node],
         [f"resources.nodes={placement.nodes * n}" for n in (2, 3, 4, 8) if placement.per_node > 1],
         ["model.lora.rank=16"] if shape.adapter_sizes else [],  # last: it changes what is learnt
     ]
-    return [options for options in settings if options]
+    return [options for options in candidates if options]

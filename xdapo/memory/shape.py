@@ -4,10 +4,10 @@ import copy
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from xdapo.config import LoRA
 from xdapo.errors import InputError
@@ -17,7 +17,7 @@ from xdapo.model.lora import target_layers
 
 @dataclass(frozen=True)
 class ModelShape:
-    """A model's sizes, in elements."""
+    """Holds a model's sizes, counted in elements and not in bytes."""
 
     model_type: str
     parameters: int
@@ -37,13 +37,13 @@ class ModelShape:
     adapter_sizes: dict[str, int]  # the parameters of rank-1 adapters, by the layers' name
 
     @classmethod
-    def from_config(cls, config: Any) -> Self:
+    def from_config(cls, config: PreTrainedConfig) -> Self:
         """Returns the shape of the model that a transformers config describes."""
         with torch.device("meta"):
             return cls.from_model(AutoModelForCausalLM.from_config(copy.deepcopy(config)))
 
     @classmethod
-    def from_model(cls, model: Any) -> Self:
+    def from_model(cls, model: PreTrainedModel) -> Self:
         """Returns the shape of a model without adapters, which may be on the meta device."""
         config = model.config.get_text_config()
         hidden, layers = config.hidden_size, config.num_hidden_layers

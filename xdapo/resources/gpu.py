@@ -8,6 +8,8 @@ GB = 1e9  # bytes
 
 @dataclass(frozen=True)
 class Gpu:
+    """Describes a GPU by the size of its memory."""
+
     total: float  # bytes
 
     @classmethod
@@ -17,5 +19,5 @@ class Gpu:
 
     @property
     def usable(self) -> float:
-        """What is left for live tensors beside CUDA's contexts, NCCL and fragmentation."""
+        """Returns the bytes left for tensors beside CUDA's contexts, NCCL and fragmentation."""
         return max(self.total - max(self.total * 6 / 85, 2 * GB), 0.0)

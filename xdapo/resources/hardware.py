@@ -1,4 +1,4 @@
-"""Holds the config against this machine and the model, before Ray starts or any weights load."""
+"""Checks the config against this machine, and chooses the device and dtype to compute with."""
 
 import logging
 import os
@@ -20,28 +20,31 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a run computes on, and in which type."""
+    """Says what a run computes on, and in which dtype."""
 
     device: torch.device
     dtype: torch.dtype
     gpus: int  # on this machine, or 0 if the run uses none of them
-    gpu: Gpu | None  # their size
+    gpu: Gpu | None  # their size, or None if there are none
 
 
 def usable_cores() -> int:
-    has_affinity = hasattr(os, "sched_getaffinity")  # macOS has none
-    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    """Returns how many CPU cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):  # macOS has none
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def choose_hardware(experiment: Experiment) -> Hardware:
-    """Returns this machine's devices, unless they cannot run the config."""
+    """Returns this machine's devices, or raises an InputError if they cannot run the config."""
     resources = experiment.resources
     if resources.device != "cpu":
         require_working_driver()
     gpus = 0 if resources.device == "cpu" else torch.cuda.device_count()
     on_gpu = gpus > 0 or resources.device == "cuda"
     placement = place(experiment, gpus)
-    if not (placement.on_ray and (os.environ.get("RAY_ADDRESS") or os.environ.get(OWN_HEAD))):
+    has_cluster = bool(os.environ.get("RAY_ADDRESS") or os.environ.get(OWN_HEAD))
+    if not (placement.on_ray and has_cluster):
         _check_this_machine(placement, gpus if on_gpu else usable_cores(), on_gpu)
     if isinstance(experiment.engine, VLLM) and experiment.engine.expert_parallel > 1 and not on_gpu:
         raise InputError("engine.expert_parallel needs GPUs: vLLM's CPU kernel crashes with it")
@@ -78,6 +81,7 @@ def _dtype(experiment: Experiment, has_bf16: bool) -> torch.dtype:
 
 
 def _check_this_machine(placement: Placement, devices: int, on_gpu: bool) -> None:
+    """Checks a placement that has only this machine's `devices`: its GPUs, or else its cores."""
     if not devices:
         raise InputError("resources.device is cuda, but torch sees no GPU")
     if placement.nodes > 1:

@@ -11,18 +11,21 @@ GPUS_A_NODE = 8  # what workers_per_node=all means for a cluster that is only de
 
 @dataclass(frozen=True)
 class Placement:
+    """Says which of a run's devices train, and which belong to each engine."""
+
     nodes: int
-    per_node: int
-    trainers: int  # rank r has device r
+    per_node: int  # devices
+    trainers: int  # the trainer's ranks: rank r has device r
     engines: list[range]  # each engine's devices, all on one node
-    on_ray: bool
+    on_ray: bool  # False if the whole run is in the launcher's process
 
     @property
     def is_colocated(self) -> bool:
+        """Returns whether the trainer and the engines take turns on the same devices."""
         return self.engines[0].start == 0
 
     def sender_to(self, device: int) -> int:
-        """The rank that sends weights to an engine's device: its own rank, if it has one."""
+        """Returns the rank that sends weights to an engine's device: the one on it, if any."""
         return device % self.trainers
 
     def __str__(self) -> str:
@@ -34,45 +37,53 @@ class Placement:
 
 
 def place(experiment: Experiment, gpus: int) -> Placement:
-    """`gpus` is how many this machine has, or 0 for a run on the CPU."""
+    """Divides the config's devices between the trainer and the engines.
+
+    `gpus` is how many this machine has, or 0 for a run on the CPU.
+    """
     resources, schedule, engine = experiment.resources, experiment.schedule, experiment.engine
-    per_node = (gpus or 1) if resources.workers_per_node == "all" else resources.workers_per_node
+    per_node = resources.workers_per_node
+    if per_node == "all":
+        per_node = gpus or 1
     devices = resources.nodes * per_node
-    team = experiment.trainer.sequence_parallel
-    size = _engine_devices(experiment)
-    if per_node % size:
+    sequence_parallel = experiment.trainer.sequence_parallel
+    engine_size = _engine_devices(experiment)
+    if per_node % engine_size:
         raise InputError(
-            f"engine.tensor_parallel ({size}) must divide resources.workers_per_node ({per_node})"
+            f"engine.tensor_parallel ({engine_size}) must divide "
+            f"resources.workers_per_node ({per_node})"
         )
     trainers, first_engine = devices, 0
     if isinstance(schedule, Disaggregated):
-        trainers = first_engine = schedule.trainers or _a_third(experiment, devices)
+        trainers = first_engine = schedule.trainers or _default_trainer_count(experiment, devices)
         if not 0 < trainers < devices:
             raise InputError(
-                f"the disaggregated schedule needs {trainers or team} devices to train and at "
-                f"least {size} more to generate, but resources has {devices}"
+                f"the disaggregated schedule needs {trainers or sequence_parallel} devices to "
+                f"train and at least {engine_size} more to generate, but resources has {devices}"
             )
-        if trainers % size:
+        if trainers % engine_size:
             raise InputError(
-                f"engine.tensor_parallel ({size}) must divide schedule.trainers ({trainers})"
+                f"engine.tensor_parallel ({engine_size}) must divide schedule.trainers ({trainers})"
             )
-    if trainers % team:
+    if trainers % sequence_parallel:
         raise InputError(
-            f"trainer.sequence_parallel ({team}) must divide the {trainers} devices that train"
+            f"trainer.sequence_parallel ({sequence_parallel}) must divide the {trainers} devices "
+            "that train"
         )
-    engines = [range(start, start + size) for start in range(first_engine, devices, size)]
+    starts = range(first_engine, devices, engine_size)
+    engines = [range(start, start + engine_size) for start in starts]
     on_ray = devices > 1 or isinstance(engine, VLLM)
     return Placement(resources.nodes, per_node, trainers, engines, on_ray)
 
 
 def trainer_counts(experiment: Experiment, devices: int) -> list[int]:
-    """Returns the disaggregated splits that leave whole engines and sequence-parallel groups."""
+    """Returns the counts of trainers that leave whole engines and sequence-parallel groups."""
     unit = math.lcm(experiment.trainer.sequence_parallel, _engine_devices(experiment))
     return list(range(unit, devices, unit))
 
 
-def _a_third(experiment: Experiment, devices: int) -> int:
-    """Returns the nearest possible count of trainers, or 0 if there is none."""
+def _default_trainer_count(experiment: Experiment, devices: int) -> int:
+    """Returns the possible count of trainers that is nearest to a third, or 0 if there is none."""
     counts = trainer_counts(experiment, devices)
     return min(counts, key=lambda count: abs(count - devices / 3), default=0)
 

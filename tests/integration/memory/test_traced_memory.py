@@ -40,7 +40,7 @@ def test_the_estimate_is_at_most_15_percent_above_the_trace_and_never_below(
         loss=c.PolicyLoss(chunk_tokens=512),
         dtype=torch.bfloat16,
         fused=fused,
-        ranks=ranks,
+        fsdp_ranks=ranks,
     )
     assert peak <= sum(memory.training().values()) / 1e9 <= 1.15 * peak
     if probe:
