@@ -1,4 +1,8 @@
-"""From a run's sources to the problems that it trains on and those that it evaluates."""
+"""Builds a run's training and evaluation sets from its sources.
+
+There are two steps. `read_sources` needs no model, so a bad file is reported before one is fetched.
+`make_corpus` then tokenizes, drops what cannot be used, and keeps evaluation out of training.
+"""
 
 import hashlib
 import json
@@ -7,7 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from xdapo import config as c
 from xdapo.config.judging import JudgerSection
@@ -29,6 +33,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Corpus:
+    """The tokenized problems that a run trains on and evaluates, and their sources."""
+
     training: list[LoadedSource]
     evaluation: list[LoadedSource]
     eval_sets: dict[str, list[Problem]]
@@ -36,33 +42,42 @@ class Corpus:
 
     @cached_property
     def train(self) -> list[Problem]:
-        return _joined(self.training)
+        """The training problems, one source after another."""
+        return _all_problems(self.training)
 
     @cached_property
     def held_out(self) -> list[Problem]:
+        """The problems of all the evaluation sets, each once."""
         return _distinct(self.eval_sets.values())
 
     @property
     def shares(self) -> list[MixturePart]:
-        """Of `train`, in its order. Without weights it is drawn from as one."""
+        """The size and mixture weight of each part of `train`. Without weights it is one part."""
         weighted = [
-            MixturePart(len(r.problems), r.source.weight) for r in self.training if r.source.weight
+            MixturePart(len(loaded.problems), loaded.source.weight)
+            for loaded in self.training
+            if loaded.source.weight
         ]
         return weighted if len(weighted) > 1 else [MixturePart(len(self.train), 1.0)]
 
     @cached_property
     def digest(self) -> str:
-        total = sum(share.exact for share in self.shares)
-        digest = hashlib.sha256(str([(s.size, str(s.exact / total)) for s in self.shares]).encode())
+        """A hash of all in the data that decides what is learnt, whatever its paths and formats."""
+        total = sum(part.exact_weight for part in self.shares)
+        mixture = [(part.size, str(part.exact_weight / total)) for part in self.shares]
+        digest = hashlib.sha256(str(mixture).encode())
         for problem in self.train:
-            learnt = [problem.id, problem.prompt.tolist(), problem.answer, _plain(problem.columns)]
+            columns = _format_independent(problem.columns)
+            learnt = [problem.id, problem.prompt.tolist(), problem.answer, columns]
             digest.update(json.dumps(learnt, sort_keys=True).encode())
         return digest.hexdigest()
 
 
-Readings = tuple[
-    list[LoadedSource], dict[str, list[LoadedSource]]
-]  # for training, and by evaluation set
+class Readings(NamedTuple):
+    """All of a run's sources, read but not yet tokenized."""
+
+    training: list[LoadedSource]
+    by_eval_set: dict[str, list[LoadedSource]]  # a set with none takes the held-out slice
 
 
 def evaluation_sources(experiment: c.Experiment) -> dict[str, list[c.Source]]:
@@ -78,53 +93,62 @@ def evaluation_sources(experiment: c.Experiment) -> dict[str, list[c.Source]]:
 
 
 def read_sources(experiment: c.Experiment, trains: bool) -> Readings:
-    """It needs no model, so a bad file is told first."""
-    data, sources = experiment.data, evaluation_sources(experiment)
+    """Reads a run's sources. Unless it `trains`, training data is read only to hold a slice out."""
+    data, eval_sources = experiment.data, evaluation_sources(experiment)
     if data.eval and not experiment.evaluator:
         log.warning("the evaluator is off, so %s is not used", _names(data.sources("eval")))
     training = []
-    if trains or not all(sources.values()):
+    if trains or not all(eval_sources.values()):
         if data.train is None:
             advice = "" if trains else ", or EVAL_DATA_PATH"
             raise InputError(f"no training data: set DATA_PATH or data.train{advice}")
         training = [read_source(source, data, held_out=False) for source in data.sources("train")]
-    sets = {n: [read_source(s, data, held_out=True) for s in own] for n, own in sources.items()}
-    for readings in (training, *sets.values()):
-        _merge(readings)
-    return training, sets
+    by_eval_set = {
+        name: [read_source(source, data, held_out=True) for source in sources]
+        for name, sources in eval_sources.items()
+    }
+    for pooled in (training, *by_eval_set.values()):
+        _deduplicate(pooled)
+    return Readings(training, by_eval_set)
 
 
 def make_corpus(
     experiment: c.Experiment,
-    readings: Readings,
+    sources: Readings,
     renderer: Renderer,
     accepts: Callable[[Problem], bool],
 ) -> Corpus:
-    training, sets = readings
-    evaluation = [reading for own in sets.values() for reading in own]
-    judger = experiment.judger
-    for reading in training + evaluation:
-        if reading.problems:
-            kept = renderer.tokenize(reading.problems, reading.source.name)
-            reading.counts.too_long, reading.problems = len(reading.problems) - len(kept), kept
-            _drop_unreadable(reading, accepts, judger)
+    """Tokenizes the problems, and drops from `sources` those that the run cannot use.
 
-    eval_sets = {name: _joined(own) for name, own in sets.items()}
+    `accepts` says whether the judger could ever match a problem's gold answer.
+    """
+    training, by_eval_set = sources
+    evaluation = [loaded for pooled in by_eval_set.values() for loaded in pooled]
+    judger = experiment.judger
+    for loaded in training + evaluation:
+        if loaded.problems:
+            kept = renderer.tokenize(loaded.problems, loaded.source.name)
+            loaded.counts.too_long = len(loaded.problems) - len(kept)
+            loaded.problems = kept
+            _drop_unreadable_golds(loaded, accepts, judger)
+
+    eval_sets = {name: _all_problems(pooled) for name, pooled in by_eval_set.items()}
     if training:
-        _keep_apart(training, _distinct(eval_sets.values()), is_slice=False)
-    if not all(sets.values()):
-        held_out = hold_out(_joined(training), experiment.data.holdout)
-        _keep_apart(training, held_out, is_slice=True)
-        eval_sets |= {name: held_out for name, own in sets.items() if not own}
+        _drop_from_training(training, _distinct(eval_sets.values()), is_slice=False)
+    if not all(by_eval_set.values()):
+        held_out = hold_out(_all_problems(training), experiment.data.holdout)
+        _drop_from_training(training, held_out, is_slice=True)
+        eval_sets |= {name: held_out for name, pooled in by_eval_set.items() if not pooled}
 
     formatless: set[str] = set()
-    for reading in training + evaluation if judger.needs_stated_answer else []:
-        formatless |= _formatless(reading, renderer)
+    if judger.needs_stated_answer:
+        for loaded in training + evaluation:
+            formatless |= _ids_without_answer_format(loaded, renderer)
     return Corpus(training, evaluation, eval_sets, formatless)
 
 
 def hold_out(problems: list[Problem], most: int) -> list[Problem]:
-    """At most a fifth of the problems, chosen by id: the same for every seed and row order."""
+    """Returns at most a fifth of the problems, chosen by id: the same for any seed and order."""
     if len(problems) < 2:
         raise InputError(
             "one problem is too few to hold some out: set EVAL_DATA_PATH or evaluator=none"
@@ -133,71 +157,78 @@ def hold_out(problems: list[Problem], most: int) -> list[Problem]:
     return sorted(problems, key=lambda problem: problem.id)[:count]
 
 
-def _merge(readings: list[LoadedSource]) -> None:
-    """A problem stays in the first source that has it, and in none if they disagree."""
+def _deduplicate(sources: list[LoadedSource]) -> None:
+    """Keeps a problem in the first source that has it, or in none if their answers disagree."""
     answers: dict[str, str] = {}
-    disputed = {key for reading in readings for key in reading.disputed}
-    for problem in _joined(readings):
+    disputed = {key for loaded in sources for key in loaded.disputed}
+    for problem in _all_problems(sources):
         if not same_gold(answers.setdefault(problem.id, problem.answer), problem.answer):
             disputed.add(problem.id)
     earlier: set[str] = set()
-    for reading in readings:
-        name, counts = reading.source.name, reading.counts
-        if count := reading.drop(disputed):
+    for loaded in sources:
+        name, counts = loaded.source.name, loaded.counts
+        if count := loaded.drop(disputed):
             counts.conflicts += count
             log.warning("%s: dropped %d problems whose answer another source disputes", name, count)
-        if count := reading.drop(earlier):
+        if count := loaded.drop(earlier):
             counts.in_earlier_source = count
             log.warning("%s: %d problems are in an earlier source, and count there", name, count)
-        earlier |= {problem.id for problem in reading.problems}
-    if readings and not earlier:
-        raise InputError(f"{_names([r.source for r in readings])} disagree on every answer")
+        earlier |= {problem.id for problem in loaded.problems}
+    if sources and not earlier:
+        raise InputError(
+            f"{_names([loaded.source for loaded in sources])} disagree on every answer"
+        )
 
 
-def _drop_unreadable(
-    reading: LoadedSource, accepts: Callable[[Problem], bool], judger: JudgerSection
+def _drop_unreadable_golds(
+    loaded: LoadedSource, accepts: Callable[[Problem], bool], judger: JudgerSection
 ) -> None:
-    problems = reading.problems
-    goldless = {p.id for p in problems if p.id in reading.goldless and judger.needs_gold(p.columns)}
+    """Drops the problems whose gold the judger could never match, and fails if that is all."""
+    problems = loaded.problems
+    goldless = {p.id for p in problems if p.id in loaded.goldless and judger.needs_gold(p.columns)}
     refused = [p for p in problems if p.id in goldless or not accepts(p)]
     if not refused:
         return
     notice = (
-        f"{len(refused)} of {len(problems)} answers in {reading.source.name} could never be "
+        f"{len(refused)} of {len(problems)} answers in {loaded.source.name} could never be "
         f"matched by this judger, such as {refused[0].answer!r:.80}"
     )
-    if refused[0].id in reading.goldless:
+    if refused[0].id in loaded.goldless:
         notice += " (an answer that is missing, or is prose, needs a judger of your own)"
     if len(refused) == len(problems):
         raise InputError(notice)
     log.warning("%s; their problems are dropped", notice)
-    reading.counts.unreadable_golds = reading.drop({problem.id for problem in refused})
+    loaded.counts.unreadable_golds = loaded.drop({problem.id for problem in refused})
 
 
-def _keep_apart(training: list[LoadedSource], held_out: list[Problem], is_slice: bool) -> None:
+def _drop_from_training(
+    training: list[LoadedSource], held_out: list[Problem], is_slice: bool
+) -> None:
+    """Drops the evaluated problems from training, counted as the held-out slice or as overlap."""
     ids = {problem.id for problem in held_out}
-    for reading in training:
+    for loaded in training:
         if is_slice:
-            reading.counts.held_out = reading.drop(ids)
+            loaded.counts.held_out = loaded.drop(ids)
         else:
-            reading.counts.overlap = reading.drop(ids)
-    if not any(reading.problems for reading in training):
-        names = _names([reading.source for reading in training])
+            loaded.counts.overlap = loaded.drop(ids)
+    if not any(loaded.problems for loaded in training):
+        names = _names([loaded.source for loaded in training])
         raise InputError(f"every problem of {names} is also an evaluation problem")
-    if not is_slice and (overlap := sum(reading.counts.overlap for reading in training)):
+    if not is_slice and (overlap := sum(loaded.counts.overlap for loaded in training)):
         log.warning("dropped %d training problems that are also evaluated", overlap)
-    for reading in training:
-        if reading.source.weight and not reading.problems:
+    for loaded in training:
+        if loaded.source.weight and not loaded.problems:
             raise InputError(
-                f"{reading.source.name} has a weight, but all its problems are evaluated, "
+                f"{loaded.source.name} has a weight, but all its problems are evaluated, "
                 "disputed, or in an earlier source"
             )
 
 
-def _formatless(reading: LoadedSource, renderer: Renderer) -> set[str]:
+def _ids_without_answer_format(loaded: LoadedSource, renderer: Renderer) -> set[str]:
+    """Returns the ids of the prompts that ask for no answer format, and warns of them."""
     ids = {
         problem.id
-        for problem in reading.problems
+        for problem in loaded.problems
         if not any(_FORMAT_REQUEST.search(message["content"]) for message in problem.messages)
         and not _FORMAT_REQUEST.search(renderer.render(problem))  # the chat template may ask
     }
@@ -205,15 +236,15 @@ def _formatless(reading: LoadedSource, renderer: Renderer) -> set[str]:
         log.warning(
             "%s: %d of %d prompts ask for no answer format, but the judger needs one, such as "
             "`Answer: ...`. Ask for it in data.template or data.system",
-            reading.source.name,
+            loaded.source.name,
             len(ids),
-            len(reading.problems),
+            len(loaded.problems),
         )
     return ids
 
 
-def _joined(readings: list[LoadedSource]) -> list[Problem]:
-    return [problem for reading in readings for problem in reading.problems]
+def _all_problems(sources: list[LoadedSource]) -> list[Problem]:
+    return [problem for loaded in sources for problem in loaded.problems]
 
 
 def _distinct(sets: Iterable[list[Problem]]) -> list[Problem]:
@@ -224,10 +255,12 @@ def _names(sources: list[c.Source]) -> str:
     return ", ".join(source.name for source in sources)
 
 
-def _plain(value: Any) -> Any:
-    """The same from any format: a table has only text, and parquet fills gaps with nulls."""
+def _format_independent(value: Any) -> Any:
+    """Returns a value as text with no empty fields: CSV has only text, and parquet adds nulls."""
     if isinstance(value, Mapping):
-        return {str(k): _plain(v) for k, v in value.items() if v is not None and v != ""}
+        return {
+            str(k): _format_independent(v) for k, v in value.items() if v is not None and v != ""
+        }
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_format_independent(item) for item in value]
     return str(value)

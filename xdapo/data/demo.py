@@ -1,11 +1,11 @@
-"""One-step word problems that a 135M model can learn to answer on a laptop."""
+"""Generates one-step word problems that a 135M model can learn to answer on a laptop."""
 
 import random
 from itertools import combinations, combinations_with_replacement
 
 HELD_OUT = 96
 # How many stories each training sum is told in. The rarer kinds of sum get more, to even them out.
-_TELLINGS = {"+": 2, "-": 6, "*": 6}
+_STORIES_PER_SUM = {"+": 2, "-": 6, "*": 6}
 
 _NAMES = ("Ana", "Ben", "Dan", "Eva", "Kim", "Leo", "Max", "Mia", "Sam", "Tom")
 _THINGS = ("apples", "books", "cards", "coins", "eggs", "pens", "shells", "stamps")
@@ -28,7 +28,7 @@ Sum = tuple[str, int, int, int]  # operator, left, right, result
 
 
 def demo_rows(*, held_out: bool) -> list[dict[str, str]]:
-    """The training or the held-out rows. No sum is in both, in any wording or order."""
+    """Returns the training or the held-out rows. No sum is in both, in any wording or order."""
     sums: list[Sum] = [
         *(("+", a, b, a + b) for b, a in combinations_with_replacement(range(2, 21), 2)),
         *(("-", a, b, a - b) for b, a in combinations(range(2, 15), 2)),
@@ -36,13 +36,14 @@ def demo_rows(*, held_out: bool) -> list[dict[str, str]]:
     ]
     rng = random.Random(0)  # the same problems whatever the run's seed
     rng.shuffle(sums)
-    retold = [item for item in sums[HELD_OUT:] for _ in range(_TELLINGS[item[0]])]
+    retold = [item for item in sums[HELD_OUT:] for _ in range(_STORIES_PER_SUM[item[0]])]
     chosen = sums[:HELD_OUT] if held_out else retold
     answers = {tell(item, rng): str(item[3]) for item in chosen}
     return [{"question": question, "answer": answer} for question, answer in answers.items()]
 
 
 def tell(item: Sum, rng: random.Random) -> str:
+    """Returns a sum as a word problem, with a random story, name and thing."""
     operator, a, b, _ = item
     story = rng.choice(_STORIES[operator])
     return story.format(name=rng.choice(_NAMES), things=rng.choice(_THINGS), a=a, b=b)

@@ -1,4 +1,4 @@
-"""Opens a data file, tells its format, and hands it to that format's reader."""
+"""Opens a data file, detects its format, and passes it to that format's reader."""
 
 import codecs
 import gzip
@@ -28,7 +28,7 @@ _ENCODINGS = (
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
     ((codecs.BOM_UTF8,), "utf-8"),
 )
-_LOOKALIKES = {
+_UNREADABLE_FORMATS = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive: save it as CSV or unzip it",
     (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9"): "compressed, but not by gzip: unpack it",
     (b"version https://git-lfs",): "only a Git LFS pointer: run `git lfs pull`",
@@ -37,16 +37,18 @@ _LOOKALIKES = {
 
 
 def suffix(name: str) -> str:
+    """Returns a file name's suffix in lower case, looking past `.gz`."""
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
 @contextmanager
 def naming_file_in_errors(file: str) -> Iterator[None]:
-    """Puts the file's name to whatever is wrong with it."""
+    """Turns any error of reading a file into an `InputError` that names the file and the row."""
     try:
         yield
     except RowError as error:
-        raise InputError(f"{file}{f', row {error.row}' if error.row else ''}: {error}") from None
+        where = f"{file}, row {error.row}" if error.row else file
+        raise InputError(f"{where}: {error}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{file} is not a whole gzip file: {error}") from None
     except OSError as error:
@@ -56,7 +58,11 @@ def naming_file_in_errors(file: str) -> Iterator[None]:
 def read_rows(
     path: Path, source: Source, shape: Shape, key: str | None = None, with_repeats: bool = False
 ) -> Rows:
-    """`key` picks one of the lists in a JSON object."""
+    """Yields a file's numbered rows, whatever its format.
+
+    `key` picks one of the lists in a JSON object. Without `with_repeats`, parquet gives None for a
+    row that repeats an earlier one.
+    """
     kind = suffix(path.name)
     with path.open("rb") as file:
         start = file.peek(4)
@@ -66,14 +72,14 @@ def read_rows(
             refuse_split(key)
             yield from parquet_rows(path, shape, with_repeats)
             return
-        is_packed = start.startswith(b"\x1f\x8b")
-        stream = _unpacked(file) if is_packed else file
+        is_gzip = start.startswith(b"\x1f\x8b")
+        stream = _gunzip(file) if is_gzip else file
         start = stream.peek(64)
-        for marks, what in _LOOKALIKES.items():
+        for marks, what in _UNREADABLE_FORMATS.items():
             if start.startswith(marks):
                 raise RowError(f"this is {what}")
-        marked = (name for marks, name in _ENCODINGS if start.startswith(marks))
-        encoding = next(marked, source.encoding)
+        by_mark = (name for marks, name in _ENCODINGS if start.startswith(marks))
+        encoding = next(by_mark, source.encoding)
         if not encoding and start[:2].count(0) == 1:
             raise RowError("it is not UTF-8 text: name its encoding, such as encoding=utf-16-le", 1)
         text = io.TextIOWrapper(stream, encoding or "utf-8")
@@ -85,8 +91,11 @@ def read_rows(
             yield from table_rows(text, shape, "\t" if kind == ".tsv" else ",")
 
 
-def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
-    """Unpacking is far faster than parsing, so a bomb is looked for in a pass of its own."""
+def _gunzip(file: io.BufferedReader) -> io.BufferedReader:
+    """Returns the unpacked stream, after refusing a decompression bomb.
+
+    Unpacking is far faster than parsing, so the check is a pass of its own.
+    """
     content = gzip.GzipFile(fileobj=file)
     if file.seekable():
         while content.read(1 << 20):

@@ -1,4 +1,4 @@
-"""A gold answer as text, with its digits as they were written."""
+"""Turns a row's gold answer into text, with its digits as they were written."""
 
 import re
 from decimal import Decimal
@@ -21,6 +21,7 @@ _NO_VALUE = re.compile(r"nan|NaN|NAN|NA|<NA>|\\N|(?i:null|#?n/a)")
 
 
 def gold_text(value: Any) -> str:
+    """Returns a number or text as a gold answer. Of a GSM8K solution, that is what follows ####."""
     if isinstance(value, list) and len(value) == 1:
         [value] = value
     if isinstance(value, float):
@@ -38,7 +39,7 @@ def gold_text(value: Any) -> str:
 
 
 def stated_result(solution: str) -> str:
-    """Its last box, as MATH defines an answer, or a closing "The answer is x"; else all of it."""
+    """Returns a solution's last box, as in MATH, or its closing "The answer is x", or all of it."""
     if boxed := _last_box(solution):
         return boxed
     closing = _CLOSING_ANSWER.search(solution[-200:])
@@ -46,23 +47,24 @@ def stated_result(solution: str) -> str:
 
 
 def is_worked_out(answer: str) -> bool:
-    """Whether it is a solution with one result, though its column promises a bare answer."""
+    """Returns whether this is a solution with one result, rather than a bare answer."""
     return is_prose(answer) and len(_BOX.findall(answer)) < 2
 
 
 def is_prose(gold: str) -> bool:
+    """Returns whether this reads as sentences, outside any `\\text{}`, rather than as a formula."""
     return "\\begin{" not in gold[:20] and bool(_PROSE.search(LATEX_TEXT.sub("", gold)))
 
 
 def is_no_answer(gold: str) -> bool:
-    """Whether it stands for a missing value, or has too many words ever to be matched."""
+    """Returns whether this stands for a missing value, or has too many words ever to be matched."""
     if not gold or _NO_VALUE.fullmatch(gold):
         return True
     return is_prose(gold) and len(_WORD.findall(LATEX_TEXT.sub("", gold))) > _MOST_WORDS
 
 
 def same_gold(one: str, other: str) -> bool:
-    """Equal text, or one plain number in two spellings."""
+    """Returns whether two golds are equal text, or one plain number in two spellings."""
     if one == other:
         return True
     number = plain_number(tidy(one))
@@ -70,6 +72,7 @@ def same_gold(one: str, other: str) -> bool:
 
 
 def _last_box(solution: str) -> str | None:
+    """Returns the content of the last `\\boxed`, or None if there is none or it is never closed."""
     if not (boxes := list(_BOX.finditer(solution))):
         return None
     box = boxes[-1]
@@ -80,7 +83,10 @@ def _last_box(solution: str) -> str | None:
         return formula.rstrip("., ")
     depth = 1
     for brace in _BRACE.finditer(solution, box.end()):
-        depth += (brace[0] == "{") - (brace[0] == "}")
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
         if not depth:
             return solution[box.end() : brace.start()].strip()
     return None

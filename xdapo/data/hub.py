@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 def fetch(source: Source, *, held_out: bool) -> tuple[Path, list[str]]:
-    """The folder in the cache, and the files' names. What was fetched once is there offline."""
+    """Returns the folder in the cache, and the files' names. Once fetched, they work offline."""
     try:
         folder, names = _fetch(source, default_splits(held_out=held_out))
     except InputError:
@@ -44,14 +44,15 @@ def fetch(source: Source, *, held_out: bool) -> tuple[Path, list[str]]:
         raise InputError(
             f"no data file at {source.path}, and as a name on the hub it fails: {cause}"
         ) from None
-    log.info("%s: from the hub, %s%s", source.name, names[0], ", ..." * (len(names) > 1))
+    shown = f"{names[0]}, ..." if len(names) > 1 else names[0]
+    log.info("%s: from the hub, %s", source.name, shown)
     return folder, names
 
 
 def _cause(error: BaseException) -> str:
-    if isinstance(
-        error.__cause__, HfHubHTTPError
-    ):  # the hub answered, and then the cache was tried
+    """Returns, in one line, why the hub's client failed."""
+    if isinstance(error.__cause__, HfHubHTTPError):
+        # The hub answered with an error, and only then was the cache tried.
         error = error.__cause__
     elif isinstance(error, LocalEntryNotFoundError | CachedRepoTreeNotFoundError):
         return (
@@ -68,8 +69,8 @@ def _fetch(source: Source, defaults: tuple[str, ...]) -> tuple[Path, list[str]]:
     card = _download(repository, [_CARD, ".gitattributes"]) / _CARD
     tree = get_cached_repo_tree(repository, repo_type="dataset")
     names = data_files(file.path for file in tree if "/." not in f"/{file.path}")
-    subsets = ((metadata_load(card) if card.exists() else None) or {}).get("configs")
-    if subsets:
+    metadata = metadata_load(card) if card.exists() else None
+    if metadata and (subsets := metadata.get("configs")):
         splits = _declared_splits(_choose_subset(source, subsets), names, source.split)
     else:
         splits = splits_by_name(in_subset(source, names), source.split)
@@ -85,9 +86,10 @@ def _download(name: str, files: list[str]) -> Path:
 
 
 def _choose_subset(source: Source, subsets: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the card's entry for the source's subset; else for the only or the default one."""
     by_name = {str(subset.get("config_name", "default")): subset for subset in subsets}
-    marked = [name for name, subset in by_name.items() if subset.get("default")]
-    name = source.subset or next(iter(by_name if len(by_name) == 1 else marked), "default")
+    defaults = [name for name in by_name if len(by_name) == 1 or by_name[name].get("default")]
+    name = source.subset or (defaults[0] if defaults else "default")
     if name not in by_name:
         lack = f"has no subset {name}" if source.subset else "needs a subset"
         raise InputError(f"{source.path} {lack}: choose one of {', '.join(by_name)}")
@@ -95,7 +97,7 @@ def _choose_subset(source: Source, subsets: list[dict[str, Any]]) -> dict[str, A
 
 
 def _declared_splits(subset: dict[str, Any], names: list[str], wanted: str | None) -> Splits:
-    """A card's `data_files` is patterns, or a list of splits with theirs, or absent."""
+    """Returns a subset's splits. Its `data_files` is patterns, splits with patterns, or absent."""
     folder = f"{subset['data_dir'].strip('/')}/" if subset.get("data_dir") else ""
 
     def matching(patterns: str | list[str]) -> list[str]:
@@ -111,7 +113,7 @@ def _declared_splits(subset: dict[str, Any], names: list[str], wanted: str | Non
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """Only `**` crosses a slash."""
+    """Returns whether a name matches a glob in which only `**` crosses a slash."""
     pattern = pattern.removeprefix("./")
     if "**" in pattern:
         return fnmatchcase(name, pattern.replace("**/", "*"))

@@ -1,4 +1,4 @@
-"""Rows out of JSONL, a JSON array, or an object around one, read a piece at a time."""
+"""Reads rows from JSONL, a JSON array, or an object around one, a piece at a time."""
 
 import json
 import re
@@ -16,8 +16,8 @@ from xdapo.data.rows import (
     Rows,
     WrittenFloat,
     check_nesting,
+    explain_decode_error,
     refuse_split,
-    undecodable,
 )
 from xdapo.data.shapes import Shape
 
@@ -28,7 +28,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark befor
 
 
 def json_rows(text: TextIO, shape: Shape, key: str | None) -> Rows:
-    """A row's number is its line in JSONL, and its place in an array."""
+    """Yields the rows, numbered by line in JSONL and by place in an array. `key` picks a list."""
     reader = _Reader(text)
     if reader.peek() == "{" and _is_wrapper(reader, shape):
         yield from _unwrap(reader, shape, key)
@@ -57,7 +57,7 @@ def _array(reader: "_Reader") -> Rows:
 
 
 def _is_wrapper(reader: "_Reader", shape: Shape) -> bool:
-    """Whether the object that comes next holds the rows, rather than being the first of them."""
+    """Returns whether the next object holds the rows, rather than being the first of them."""
     try:
         value = reader.only_value()
     except RowError as error:
@@ -76,6 +76,7 @@ def _is_row(value: Any, shape: Shape) -> bool:
 
 
 def _unwrap(reader: "_Reader", shape: Shape, key: str | None) -> Rows:
+    """Yields the rows of the list named `key` in the next object, or of its only list of rows."""
     line, names, taken = reader.line, [], None
     try:
         for name in _lists_of_rows(reader, shape, depth=1):
@@ -104,7 +105,7 @@ def _unwrap(reader: "_Reader", shape: Shape, key: str | None) -> Rows:
 
 
 def _lists_of_rows(reader: "_Reader", shape: Shape, depth: int) -> Iterator[str]:
-    """Walks an object. It stops before each list of rows, which the caller must read."""
+    """Walks an object, and yields the name of each list of rows. The caller must read the list."""
     if depth > MAX_NESTING:
         raise RowError(TOO_DEEP)
     for count in reader.items("}"):
@@ -124,7 +125,7 @@ def _lists_of_rows(reader: "_Reader", shape: Shape, depth: int) -> Iterator[str]
 
 
 class _Reader:
-    """A window on the text, which holds little more than the value at hand."""
+    """Parses JSON from a stream, through a window that holds little more than the next value."""
 
     def __init__(self, text: TextIO) -> None:
         self._text = text
@@ -133,11 +134,12 @@ class _Reader:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that is no space, or "" at the end."""
+        """Skips spaces, and returns the next character, or "" at the end."""
         self._advance(self._after_space(0))
         return self._window[self._at : self._at + 1]
 
     def take(self, *choices: str) -> str:
+        """Consumes and returns the next character, which must be one of `choices`."""
         if (found := self.peek()) not in choices:
             raise RowError(
                 f"not valid JSON (expected {' or '.join(choices)} at line {self.line}, "
@@ -147,7 +149,7 @@ class _Reader:
         return found
 
     def items(self, closing: str) -> Iterator[int]:
-        """Enters an array or an object, and stops before each of its items."""
+        """Enters an array or an object, and yields each item's number for the caller to read it."""
         self._advance(1)
         count, is_done = 0, self.peek() == closing
         if is_done:
@@ -158,17 +160,18 @@ class _Reader:
             is_done = self.take(",", closing) == closing
 
     def first_item(self) -> Any:
-        """Of the array that comes next, if that is an object."""
+        """Returns the next array's first item if that is an object, and consumes nothing."""
         offset = self._after_space(1)
         return self._decode(offset)[0] if self._window.startswith("{", self._at + offset) else None
 
     def only_value(self) -> Any:
-        """The value that comes next, if nothing follows it. It stays unread."""
+        """Returns the next value if nothing follows it, and consumes nothing."""
         value, end = self._decode(0)
         rest = self._after_space(end)
         return value if self._at + rest == len(self._window) else None
 
     def value(self) -> Any:
+        """Consumes and returns the next value."""
         self.peek()
         value, end = self._decode(0)
         self._advance(end)
@@ -185,9 +188,10 @@ class _Reader:
                 return offset
 
     def _decode(self, offset: int) -> tuple[Any, int]:
+        """Returns the value at `offset` and the offset of its end, reading more as needed."""
         # Past one piece, the end is first found without the hooks, which are ten times slower.
         is_large = len(self._window) - self._at > 2 * _PIECE
-        decoder = _BARE if is_large else _EXACT
+        decoder = _FAST if is_large else _EXACT
         while True:
             start = self._at + offset
             try:
@@ -201,7 +205,7 @@ class _Reader:
                 is_cut = error.pos + _LONGEST_TOKEN > len(self._window)
                 if not ((is_cut or error.msg.startswith("Unterminated")) and self._read_more()):
                     raise RowError(self._explain(error)) from None
-                decoder = _BARE
+                decoder = _FAST
             except RecursionError:
                 raise RowError(TOO_DEEP) from None
             except (ValueError, InvalidOperation):
@@ -224,7 +228,10 @@ class _Reader:
         self._at += count
 
     def _read_more(self) -> bool:
-        """Many times what is held, so that a long row is parsed only a few times."""
+        """Extends the window, and returns False at the end of the text.
+
+        It reads many times what it holds, so that a long row is parsed only a few times.
+        """
         held = len(self._window) - self._at
         if held > MAX_ROW_SIZE + _PIECE:
             raise RowError(TOO_LARGE)
@@ -235,15 +242,15 @@ class _Reader:
                 pieces.append(piece)
                 wanted -= len(piece)
         except UnicodeError as error:
-            cause, further = undecodable(error)
+            cause, lines_before = explain_decode_error(error)
             read = self._window[self._at :] + "".join(pieces)
-            raise RowError(cause, self.line + read.count("\n") + further) from None
+            raise RowError(cause, self.line + read.count("\n") + lines_before) from None
         if pieces:
             self._window, self._at = "".join([self._window[self._at :], *pieces]), 0
         return bool(pieces)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Row:
+def _object_without_conflicts(pairs: list[tuple[str, Any]]) -> Row:
     members = dict(pairs)
     if len(members) < len(pairs):
         for name, value in pairs:
@@ -252,5 +259,5 @@ def _object(pairs: list[tuple[str, Any]]) -> Row:
     return members
 
 
-_BARE = json.JSONDecoder()
-_EXACT = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object)
+_FAST = json.JSONDecoder()
+_EXACT = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object_without_conflicts)

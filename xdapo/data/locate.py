@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class DataFile(NamedTuple):
+    """One file of a source."""
+
     path: Path
     name: str  # for messages
     key: str | None = None  # the list to take, if it is a JSON object with several
@@ -35,7 +37,7 @@ def is_on_hub(source: Source) -> bool:
 
 
 def locate(source: Source, *, held_out: bool) -> list[DataFile]:
-    """In the order of their names."""
+    """Returns a source's files in name order, after fetching them if they are on the hub."""
     path = os.path.expanduser(str(source.path))
     if is_on_hub(source):
         from xdapo.data.hub import fetch  # slow to import
@@ -43,7 +45,7 @@ def locate(source: Source, *, held_out: bool) -> list[DataFile]:
         folder, names = fetch(source, held_out=held_out)
         return [DataFile(folder / name, f"{source.path}/{name}") for name in names]
     if os.path.isdir(path):
-        return _choose(source, path, _files_under(path))
+        return _files_of_split(source, path, _files_under(path))
     if os.path.exists(path):
         if source.subset:
             raise InputError(f"subset={source.subset} has no effect: {source.path} is one file")
@@ -54,7 +56,7 @@ def locate(source: Source, *, held_out: bool) -> list[DataFile]:
     if not (found := {file for match in matches for file in _files_under(match)}):
         raise InputError(f"no data file matches {source.path}")
     root = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in found])
-    return _choose(source, root, list(found))
+    return _files_of_split(source, root, list(found))
 
 
 def _files_under(path: str) -> list[str]:
@@ -66,17 +68,21 @@ def _files_under(path: str) -> list[str]:
     return [file for name in names for file in _files_under(os.path.join(path, name))]
 
 
-def _choose(source: Source, root: str, files: list[str]) -> list[DataFile]:
+def _files_of_split(source: Source, root: str, files: list[str]) -> list[DataFile]:
+    """Returns the data files of the source's subset and split, and logs those that it leaves."""
     paths = {Path(os.path.relpath(file, root)).as_posix(): file for file in files}
     names = data_files(paths)
     if not names:
         raise InputError(f"{source.path} holds no file that ends in {', '.join(SUFFIXES)}")
     splits = splits_by_name(in_subset(source, names), source.split)
     chosen = splits[choose_split(source, splits, defaults=())]
-    left = sorted(paths.keys() - chosen)
-    log.info("%s: reading %s%s", source.name, _few(chosen), f"; not {_few(left)}" * bool(left))
+    if left := sorted(paths.keys() - chosen):
+        log.info("%s: reading %s; not %s", source.name, _first_few(chosen), _first_few(left))
+    else:
+        log.info("%s: reading %s", source.name, _first_few(chosen))
     return [DataFile(Path(paths[name]), paths[name]) for name in chosen]
 
 
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+def _first_few(names: list[str]) -> str:
+    shown = ", ".join(names[:4])
+    return f"{shown} and {len(names) - 4} more" if len(names) > 4 else shown

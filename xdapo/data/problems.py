@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class SourceCounts:
-    """What became of a source's rows. `distinct` less the counts below it is what is used."""
+    """Counts what became of a source's rows. `distinct` less the counts below it is used."""
 
     files: int = 0
     rows: int = 0
@@ -42,31 +42,35 @@ class SourceCounts:
 
 @dataclass
 class LoadedSource:
-    """One source: the problems that are left of it so far, and what became of the others."""
+    """A source that has been read: the problems that are left of it, and counts of the others."""
 
     source: Source
     problems: list[Problem] = field(default_factory=list)
     counts: SourceCounts = field(default_factory=SourceCounts)
-    columns: list[tuple[str, str | None]] = field(default_factory=list)  # question's, answer's
+    columns: list[tuple[str, str | None]] = field(default_factory=list)  # (question, answer)
     questions: dict[str, str] = field(default_factory=dict)  # by id, before any template
     disputed: set[str] = field(default_factory=set)  # the ids of the conflicts
     goldless: set[str] = field(default_factory=set)  # ids with no answer, or with prose for one
 
     def drop(self, ids: set[str]) -> int:
-        """Returns how many of them it had."""
+        """Drops the problems with these ids, and returns how many there were."""
         before = len(self.problems)
         self.problems = [problem for problem in self.problems if problem.id not in ids]
         return before - len(self.problems)
 
 
 def read_problems(source: str | Source, config: Data, *, held_out: bool = False) -> list[Problem]:
+    """Returns the problems of one source, which takes its unset settings from `config`."""
     return read_source(config.with_defaults(source), config, held_out=held_out).problems
 
 
 def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource:
-    """The source's problems in file order, less repeats and those whose repeats disagree."""
-    reading, shape = LoadedSource(source), Shape(source)
-    counts, first_conflict = reading.counts, ""
+    """Reads a source's problems in file order, less repeats and those whose repeats disagree.
+
+    `held_out` means that it is for evaluation, which decides the default split and has no limit.
+    """
+    loaded, shape = LoadedSource(source), Shape(source)
+    counts, first_conflict = loaded.counts, ""
     problems: dict[str, Problem] = {}
     for name, rows in _files(source, shape, held_out):
         counts.files += 1
@@ -77,23 +81,26 @@ def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource
                 if row is None:
                     continue
                 try:
-                    messages, answer, columns, is_goldless = shape.split(row)
+                    messages, answer, columns, is_goldless = shape.parse(row)
                 except RowError as error:
                     raise RowError(str(error), number) from None
-                key = _identify(messages)
-                if key not in problems:
-                    problems[key] = Problem(key, _dress(messages, config), answer, columns)
-                    reading.questions[key] = messages[-1]["content"]
+                problem_id = _problem_id(messages)
+                if problem_id not in problems:
+                    problems[problem_id] = Problem(
+                        problem_id, _apply_template(messages, config), answer, columns
+                    )
+                    loaded.questions[problem_id] = messages[-1]["content"]
                     if is_goldless:
-                        reading.goldless.add(key)
-                elif not same_gold(problems[key].answer, answer):
-                    reading.disputed.add(key)
-                    file = "" if name == str(source.path) else f" of {name}"
-                    first_conflict = first_conflict or f"row {number}{file}"
+                        loaded.goldless.add(problem_id)
+                elif not same_gold(problems[problem_id].answer, answer):
+                    loaded.disputed.add(problem_id)
+                    if not first_conflict:
+                        file = "" if name == str(source.path) else f" of {name}"
+                        first_conflict = f"row {number}{file}"
         if counts.rows == before:  # also one file of many: its export may have failed
             raise InputError(f"{name} holds no problems")
-    reading.problems, reading.columns = list(problems.values()), list(shape.used)
-    counts.distinct, counts.conflicts = len(problems), reading.drop(reading.disputed)
+    loaded.problems, loaded.columns = list(problems.values()), list(shape.used)
+    counts.distinct, counts.conflicts = len(problems), loaded.drop(loaded.disputed)
     if counts.rows > counts.distinct:
         log.info("%s: %d rows hold %d distinct problems", source.name, counts.rows, counts.distinct)
     if counts.conflicts:
@@ -104,10 +111,10 @@ def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource
             first_conflict,
         )
     if config.limit and not held_out:
-        counts.beyond_limit = reading.drop({p.id for p in reading.problems[config.limit :]})
-    if not reading.problems:
+        counts.beyond_limit = loaded.drop({p.id for p in loaded.problems[config.limit :]})
+    if not loaded.problems:
         raise InputError(f"{source.name} holds no problems")
-    return reading
+    return loaded
 
 
 def _files(source: Source, shape: Shape, held_out: bool) -> Iterator[tuple[str, Rows]]:
@@ -123,8 +130,8 @@ def _files(source: Source, shape: Shape, held_out: bool) -> Iterator[tuple[str, 
         yield DEMO, enumerate(demo_rows(held_out=held_out), start=1)
 
 
-def _identify(messages: Messages) -> str:
-    """From the question alone, so that it is the same in every file, however that was saved."""
+def _problem_id(messages: Messages) -> str:
+    """Returns a hash of the question alone, so that it is the same however a file was saved."""
     turns = [
         (message["role"], normalize("NFC", message["content"]).replace("\xa0", " ").strip())
         for message in messages
@@ -132,7 +139,8 @@ def _identify(messages: Messages) -> str:
     return hashlib.blake2b(json.dumps(turns).encode(), digest_size=8).hexdigest()
 
 
-def _dress(messages: Messages, config: Data) -> Messages:
+def _apply_template(messages: Messages, config: Data) -> Messages:
+    """Returns the messages with `data.template` and `data.system` applied."""
     *earlier, last = messages
     # Not str.format: templates are full of LaTeX braces.
     last = {**last, "content": config.template.replace("{problem}", last["content"])}

@@ -4,38 +4,49 @@ import logging
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jinja2 import TemplateError
 
 from xdapo.config import Data
 from xdapo.errors import InputError
-from xdapo.types import Ids, Problem
+from xdapo.types import Ids, Messages, Problem
 
-_MARK = "xdapo0turn"
-_BATCH = 512  # prompts; a tokenizer's output is many times the size of the ids
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_PLACEHOLDER = "xdapo0turn"
+_BATCH_PROMPTS = 512  # a tokenizer's output is many times the size of the ids
 
 log = logging.getLogger(__name__)
 
 
 class Renderer:
-    def __init__(self, config: Data, tokenizer: Any, instructions: str | None = None) -> None:
-        """`instructions` go at the end of the system message."""
+    """Renders messages with the chat template, and tokenizes them.
+
+    `instructions`, such as how to call tools, go at the end of the system message.
+    """
+
+    def __init__(
+        self, config: Data, tokenizer: "PreTrainedTokenizerBase", instructions: str | None = None
+    ) -> None:
         self._config = config
         self._tokenizer = tokenizer
         self._instructions = instructions
         self._template = _chat_template(config, tokenizer)
 
     def render(self, problem: Problem) -> str:
-        first, *rest = messages = problem.messages
+        """Returns the problem's prompt as text."""
+        messages = problem.messages
+        first, *rest = messages
         if self._instructions and first["role"] == "system":
             messages = [{**first, "content": f"{first['content']}\n\n{self._instructions}"}, *rest]
         elif self._instructions:
             messages = [{"role": "system", "content": self._instructions}, *messages]
         return self._render(messages, f"problem {problem.id}")
 
-    def _render(self, messages: list[dict[str, str]], what: str) -> str:
+    def _render(self, messages: Messages, what: str) -> str:
         if self._template is None:
             return "\n\n".join(message["content"] for message in messages)
         try:
@@ -50,27 +61,32 @@ class Renderer:
             raise InputError(f"the chat template fails on {what}: {error}") from None
         return text
 
-    def between_turns(self, reply: str, last_token: int) -> Ids:
-        """What follows the model's turn, up to its next one. Nothing earlier is tokenised again."""
-        reply = reply.encode(errors="replace").decode()
-        for special in self._special_texts:  # a reply must not be able to end its own turn
-            reply = reply.replace(special, f"{special[0]} {special[1:]}")
-        before, after = self.reply_frame
+    def between_turns(self, observation: str, last_token: int) -> Ids:
+        """Returns the tokens from the end of the model's turn to the start of its next one.
+
+        They hold `observation` as a user's message. Nothing earlier is tokenized again.
+        """
+        observation = observation.encode(errors="replace").decode()
+        for special in self._special_texts:  # an observation must not be able to end its turn
+            observation = observation.replace(special, f"{special[0]} {special[1:]}")
+        before, after = self._observation_frame
         if self._template is not None:  # the model has usually written the end of its turn
             before = before.removeprefix(self._tokenizer.decode([last_token]))
         ids = self._tokenizer.encode(
-            before + reply + after, add_special_tokens=False, verbose=False
+            before + observation + after, add_special_tokens=False, verbose=False
         )
         return np.array(ids, np.int32)
 
     @cached_property
-    def reply_frame(self) -> tuple[str, str]:
-        """The chat template's text between a turn and a reply, and from there to the next turn."""
+    def _observation_frame(self) -> tuple[str, str]:
+        """The text that the chat template puts before and after an observation."""
         if self._template is None:
             return "\n\n", "\n\n"
-        turns = [("user", "?"), ("assistant", _MARK), ("user", _MARK)]
-        text = self._render([{"role": r, "content": own} for r, own in turns], "a second turn")
-        if len(parts := text.split(_MARK)) != 3:
+        turns = [("user", "?"), ("assistant", _PLACEHOLDER), ("user", _PLACEHOLDER)]
+        text = self._render(
+            [{"role": role, "content": content} for role, content in turns], "a second turn"
+        )
+        if len(parts := text.split(_PLACEHOLDER)) != 3:
             raise InputError("agent needs a chat template that shows each turn once")
         return parts[1], parts[2]
 
@@ -80,12 +96,12 @@ class Renderer:
         return [token.content for token in added if token.special]
 
     def tokenize(self, problems: list[Problem], source: str) -> list[Problem]:
-        """The problems with their prompts. One that is too long is dropped, never cut."""
+        """Returns the problems with their prompts. One that is too long is dropped, never cut."""
         limit = self._config.max_prompt_tokens
         prompts = [
             prompt
-            for start in range(0, len(problems), _BATCH)
-            for prompt in self.encode(problems[start : start + _BATCH])
+            for start in range(0, len(problems), _BATCH_PROMPTS)
+            for prompt in self.encode(problems[start : start + _BATCH_PROMPTS])
         ]
         if not all(map(len, prompts)):
             raise InputError(f"{source}: a prompt comes out empty; check data.chat_template")
@@ -110,6 +126,7 @@ class Renderer:
         return kept
 
     def encode(self, problems: list[Problem]) -> list[Ids]:
+        """Returns each prompt's token ids. Of one far over the limit, it returns only the start."""
         limit = self._config.max_prompt_tokens
         texts = [self.render(problem) for problem in problems]
         # Megabytes of text cost a tokenizer gigabytes, so a text's start is tried first.
@@ -131,7 +148,8 @@ class Renderer:
         return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
 
 
-def _chat_template(config: Data, tokenizer: Any) -> str | None:
+def _chat_template(config: Data, tokenizer: "PreTrainedTokenizerBase") -> str | None:
+    """Returns the Jinja text that `data.chat_template` names, or None for plain text."""
     if config.chat_template is None:
         return None
     template: str

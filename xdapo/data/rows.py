@@ -1,4 +1,4 @@
-"""What the readers of all formats share: a row, its limits, and how a bad one is told."""
+"""Defines what the readers of all formats share: a row, its limits, and a bad row's error."""
 
 from collections.abc import Iterator
 from decimal import Decimal
@@ -15,7 +15,7 @@ TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
 
 class RowError(Exception):
-    """Says the cause. Those who know the row and the file add them."""
+    """A row cannot be read. The message is the cause; callers add the row's number and the file."""
 
     def __init__(self, cause: str, row: int | None = None) -> None:
         super().__init__(cause)
@@ -34,22 +34,24 @@ class WrittenFloat(float):
 
 
 def check_nesting(value: Any) -> None:
+    """Refuses a value whose lists and dicts are nested deeper than the limit."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        holders = [item for item in level if isinstance(item, dict | list)]
-        if not holders:
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
             return
-        level = [v for h in holders for v in (h.values() if isinstance(h, dict) else h)]
+        level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
     raise RowError(TOO_DEEP)
 
 
 def refuse_split(key: str | None) -> None:
+    """Refuses a `split` setting for a file that holds only one list of rows."""
     if key:
         raise RowError(f"split={key} has no effect: this file has no splits")
 
 
-def undecodable(error: UnicodeError) -> tuple[str, int]:
-    """The cause, and how many lines of the failed piece of the file came before it."""
+def explain_decode_error(error: UnicodeError) -> tuple[str, int]:
+    """Returns the cause, and how many lines of the undecodable chunk come before the bad byte."""
     advice = "save the file as UTF-8, or name its encoding, such as encoding=cp1252"
     if not isinstance(error, UnicodeDecodeError):
         return f"{error}; {advice}", 0

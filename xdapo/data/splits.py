@@ -8,7 +8,7 @@ from xdapo.config import Source
 from xdapo.data.files import SUFFIXES, suffix
 from xdapo.errors import InputError
 
-Splits = dict[str, list[str]]
+Splits = dict[str, list[str]]  # the names of each split's files
 
 _SPLIT_WORDS = {
     "train": re.compile(r"train.*"),
@@ -26,12 +26,13 @@ _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 
 def data_files(names: Iterable[str]) -> list[str]:
+    """Returns, sorted, the names that have a data file's suffix and are not metadata."""
     kept = (name for name in names if PurePosixPath(name).name not in _METADATA)
     return sorted(name for name in kept if suffix(name) in SUFFIXES)
 
 
 def in_subset(source: Source, names: list[str]) -> list[str]:
-    """A subset is a folder."""
+    """Returns the names within the folder that the source's `subset` names, if it names one."""
     if not source.subset:
         return names
     if chosen := [name for name in names if source.subset in name.split("/")[:-1]]:
@@ -43,25 +44,31 @@ def in_subset(source: Source, names: list[str]) -> list[str]:
 
 
 def splits_by_name(names: list[str], wanted: str | None) -> Splits:
-    """The word nearest to a path's end counts. With no file named for training, the rest are."""
+    """Groups files into splits by words such as `train` or `test`; the last in a path counts.
+
+    Files with no such word are `train`, unless others are named so. A `wanted` split of another
+    name is the files that have that word.
+    """
     splits: Splits = {}
     for name in names:
         found = (_split_of(word) for word in reversed(_WORD.findall(name)))
         splits.setdefault(next(filter(None, found), _UNNAMED), []).append(name)
     if wanted and wanted not in _USUAL_NAMES:  # such as 2024, or train_hard
         word = re.compile(rf"(?<![^\W_]){re.escape(wanted)}(?![^\W_])")
-        having = [own for files in splits.values() if (own := [*filter(word.search, files)])]
-        if len(having) == 1:
-            return {wanted: having[0]}
+        matches = [list(filter(word.search, files)) for files in splits.values()]
+        matches = [files for files in matches if files]
+        if len(matches) == 1:  # else it would merge two splits
+            return {wanted: matches[0]}
     if _UNNAMED in splits and "train" not in splits:
         splits["train"] = splits.pop(_UNNAMED)
     return splits
 
 
-def _split_of(word: str) -> str:
-    return next(
-        (split for split, words in _SPLIT_WORDS.items() if words.fullmatch(word.lower())), ""
-    )
+def _split_of(word: str) -> str | None:
+    for split, pattern in _SPLIT_WORDS.items():
+        if pattern.fullmatch(word.lower()):
+            return split
+    return None
 
 
 def default_splits(*, held_out: bool) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Rows out of CSV and TSV. Every cell stays text, so `025` is never 25."""
+"""Reads rows from CSV and TSV. Every cell stays text, so `025` is never 25."""
 
 import csv
 import logging
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TextIO
 
-from xdapo.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, RowError, Rows, undecodable
-from xdapo.data.shapes import Shape, plain_name
+from xdapo.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, RowError, Rows, explain_decode_error
+from xdapo.data.shapes import Shape, normalize_name
 
 HEADER_LINES = 30  # the header is among this many first lines
 _LONGEST_HEADER = 100_000  # characters
@@ -25,14 +25,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Header:
+    """A table's header line, and the dialect that it shows."""
+
     line: int
     names: list[str]
     separator: str
     is_padded: bool  # as in `question, answer`: spaces around a cell are no part of it
 
 
-def table_rows(text: TextIO, shape: Shape, usual: str) -> Rows:
-    """A row's number is the line that it starts on. `usual` is for a header with no separator."""
+def table_rows(text: TextIO, shape: Shape, default_separator: str) -> Rows:
+    """Yields a table's rows, each numbered by the line that it starts on.
+
+    `default_separator` is for a header of one column, which shows none.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     lines = _lines(text)
     top = []
@@ -42,7 +47,7 @@ def table_rows(text: TextIO, shape: Shape, usual: str) -> Rows:
             break
     if not "".join(top).strip():
         return
-    header = _find_header(top, shape, usual + _SEPARATORS)
+    header = _find_header(top, shape, default_separator + _SEPARATORS)
     answer = shape.answer_in(dict.fromkeys(header.names, ""))
     for number, cells in _records(chain(top[header.line :], lines), header):
         if not "".join(cells).strip() or _is_header_again(cells, header):
@@ -65,17 +70,19 @@ def _lines(text: TextIO) -> Iterator[str]:
             yield line.lstrip("\ufeff")  # joined files have a byte-order mark before each part
             number += 1
     except UnicodeError as error:
-        cause, further = undecodable(error)
-        raise RowError(cause, number + further) from None
+        cause, lines_before = explain_decode_error(error)
+        raise RowError(cause, number + lines_before) from None
 
 
 def _find_header(lines: list[str], shape: Shape, separators: str) -> _Header:
-    """The first line that names a question and an answer; failing that, a question."""
+    """Returns the first line that names a question and an answer; failing that, a question."""
     found = []
     for number, line in enumerate(lines, start=1):
-        for separator in separators if len(line) <= _LONGEST_HEADER else "":
+        if len(line) > _LONGEST_HEADER:
+            continue
+        for separator in separators:
             [cells] = csv.reader([line], delimiter=separator, skipinitialspace=True)
-            names = [plain_name(cell) for cell in cells]
+            names = [normalize_name(cell) for cell in cells]
             while names and not names[-1]:
                 names.pop()
             if shape.question_in(columns := dict.fromkeys(names, "")):
@@ -101,9 +108,10 @@ def _is_as_wide(line: str, header: _Header) -> bool:
 
 
 def _records(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Yields the line number and the cells of each record, which may span several lines."""
     number, size = header.line + 1, 0
 
-    def measured() -> Iterator[str]:
+    def size_limited_lines() -> Iterator[str]:
         nonlocal size
         for line in lines:
             size += len(line)
@@ -112,7 +120,10 @@ def _records(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[
             yield line
 
     reader = csv.reader(
-        measured(), delimiter=header.separator, skipinitialspace=header.is_padded, strict=True
+        size_limited_lines(),
+        delimiter=header.separator,
+        skipinitialspace=header.is_padded,
+        strict=True,
     )
     try:
         for cells in reader:
@@ -127,9 +138,9 @@ def _records(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[
 
 
 def _is_header_again(cells: list[str], header: _Header) -> bool:
-    """As in files that were joined."""
+    """Returns whether these cells repeat the header, as they do in files that were joined."""
     pairs = zip(cells, header.names, strict=False)
-    return all(len(cell) < _LONGEST_HEADER and plain_name(cell) == name for cell, name in pairs)
+    return all(len(cell) < _LONGEST_HEADER and normalize_name(cell) == name for cell, name in pairs)
 
 
 def _row(cells: list[str], header: _Header) -> Row:
@@ -143,6 +154,7 @@ def _row(cells: list[str], header: _Header) -> Row:
 
 
 def _check_answer(answer: str, separator: str) -> None:
+    """Refuses an answer that a spreadsheet seems to have changed, or made ambiguous."""
     if _SPREADSHEET_DAMAGE.fullmatch(answer):
         raise RowError(
             f"a spreadsheet seems to have turned the answer into {answer}: "

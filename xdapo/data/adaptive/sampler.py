@@ -1,4 +1,4 @@
-"""A problem sampler that learns from each step's verdicts. It changes only between steps."""
+"""Defines the problem sampler that learns from each step's verdicts."""
 
 import random
 from collections import Counter
@@ -15,12 +15,12 @@ from xdapo.data.sampler import MixturePart, ProblemSampler, stream
 from xdapo.types import Group, Problem
 
 
-class Result(NamedTuple):
-    """Of a problem's latest group."""
+class ProblemResult(NamedTuple):
+    """Says how the latest group of a problem did."""
 
     reward: float  # the mean, without the bonus
     improvement: float  # on the group before
-    ease: float  # the share of right responses, or the reward if the judger tells none
+    ease: float  # the pass rate, or the reward if the judger calls nothing correct
 
 
 def is_adaptive(experiment: Experiment) -> bool:
@@ -29,41 +29,53 @@ def is_adaptive(experiment: Experiment) -> bool:
 
 
 class AdaptiveSampler(ProblemSampler):
+    """Applies the curriculum, augmentation, temperature control and progress bonus to each draw.
+
+    It changes only between steps, in `observe`.
+    """
+
     def __init__(
         self,
         problems: Sequence[Problem],
         experiment: Experiment,
-        shares: Sequence[MixturePart],
+        mixture: Sequence[MixturePart],
         renderer: Renderer,
     ) -> None:
-        super().__init__(problems, experiment.sampler, experiment.seed, experiment.epochs, shares)
+        super().__init__(
+            problems,
+            experiment.sampler,
+            seed=experiment.seed,
+            epochs=experiment.epochs,
+            mixture=mixture,
+        )
         self._experiment = experiment
         self._renderer = renderer
         self._by_id = {problem.id: problem for problem in problems}
-        self._results: dict[str, Result] = {}
+        self._results: dict[str, ProblemResult] = {}
         control, curriculum = experiment.temperature_control, experiment.curriculum
-        self._thermostat = (
+        self._temperature = (
             TemperatureController(control, experiment.sampler.temperature) if control else None
         )
         self._curriculum = Curriculum(curriculum, problems, experiment.seed) if curriculum else None
-        self._arrange()
+        self._reorder_curriculum()
 
     def draw(self, again: Problem | None = None) -> Group:
         group = super().draw()
-        if self._curriculum:
-            group.problem = (
-                self._by_id[again.id] if again else self._curriculum.problem(group.number)
-            )
+        if self._curriculum and again:
+            group.problem = self._by_id[again.id]
+        elif self._curriculum:
+            group.problem = self._curriculum.problem(group.number)
         group.problem = self._augmented(group.problem, group.number)
         result = self._results.get(group.problem.id)
         for rollout in group.rollouts:
-            if self._thermostat:
-                rollout.temperature = self._thermostat.value
+            if self._temperature:
+                rollout.temperature = self._temperature.value
             if result and result.improvement > 0:
                 rollout.bonus = self._experiment.progress_bonus * result.improvement
         return group
 
     def _augmented(self, problem: Problem, number: int) -> Problem:
+        """Returns the problem, for some draws rephrased, unless that makes its prompt too long."""
         config, rng = self._experiment.augmentation, random.Random(stream(self._seed, number))
         if not config or rng.random() >= config.probability:
             return problem
@@ -75,58 +87,67 @@ class AdaptiveSampler(ProblemSampler):
         return replace(changed, prompt=prompt) if fits else problem
 
     def observe(self, judged: list[Group], steps: int) -> None:
-        groups = [(g, [v for _, v in g.verdicts()]) for g in sorted(judged, key=lambda g: g.number)]
-        if self._thermostat:
-            self._thermostat.observe(v.reward for _, verdicts in groups for v in verdicts)
-        for group, verdicts in groups:
-            if verdicts and (self._curriculum or self._experiment.progress_bonus):
-                self._note(group)
+        groups = sorted(judged, key=lambda group: group.number)
+        if self._temperature:
+            self._temperature.observe(v.reward for group in groups for _, v in group.verdicts())
+        if self._curriculum or self._experiment.progress_bonus:
+            for group in groups:
+                if group.verdicts():
+                    self._record_result(group)
         if self._curriculum and (config := self._experiment.curriculum):
-            if total := config.widen_steps or self._experiment.steps:
-                progress = steps / max(total - 1, 1)
+            if widen_steps := config.widen_steps or self._experiment.steps:
+                progress = steps / max(widen_steps - 1, 1)
             else:  # by the end of the next batch, which should find all that it needs open
-                batch = max(self._config.prompts, self.drawn - self._curriculum.first)
-                progress = (self.drawn + batch) / (self._draws or 1)
+                batch = max(self._config.prompts, self.drawn - self._curriculum.first_draw)
+                progress = (self.drawn + batch) / (self._total_draws or 1)
             self._curriculum.advance(self.drawn, progress)
-            self._arrange()
+            self._reorder_curriculum()
 
-    def _note(self, group: Group) -> None:
+    def _record_result(self, group: Group) -> None:
         key, verdicts = group.problem.id, group.verdicts()
         reward = fmean(verdict.reward - rollout.bonus for rollout, verdict in verdicts)
-        marks = [verdict.correct for _, verdict in verdicts if verdict.correct is not None]
+        correct = [verdict.correct for _, verdict in verdicts if verdict.correct is not None]
         before = self._results[key].reward if key in self._results else reward
-        ease = fmean(marks) if len(marks) == len(verdicts) else reward
-        self._results[key] = Result(reward, reward - before, ease)
+        ease = fmean(correct) if len(correct) == len(verdicts) else reward
+        self._results[key] = ProblemResult(reward, reward - before, ease)
 
-    def _arrange(self) -> None:
+    def _reorder_curriculum(self) -> None:
         if self._curriculum:
-            self._curriculum.arrange({key: result.ease for key, result in self._results.items()})
+            self._curriculum.reorder({key: result.ease for key, result in self._results.items()})
 
     def metrics(self) -> dict[str, float | None]:
-        figures: dict[str, float | None] = {}
-        if self._thermostat:
-            figures["adaptive/temperature"] = self._thermostat.value
+        metrics: dict[str, float | None] = {}
+        if self._temperature:
+            metrics["adaptive/temperature"] = self._temperature.value
         if self._curriculum:
-            figures["adaptive/open_share"] = self._curriculum.share
-        return figures
+            metrics["adaptive/open_share"] = self._curriculum.open_fraction
+        return metrics
 
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"results": dict(self._results)}
-        if thermostat := self._thermostat:
-            state["thermostat"] = self._config.temperature, thermostat.value, thermostat.rewards
-        if own := self._curriculum:
-            state["curriculum"] = own.share, own.first, own.done, dict(own.laps)
+        if controller := self._temperature:
+            state["thermostat"] = self._config.temperature, controller.value, controller.rewards
+        if curriculum := self._curriculum:
+            state["curriculum"] = (
+                curriculum.open_fraction,
+                curriculum.first_draw,
+                curriculum.laps_done,
+                dict(curriculum.last_lap),
+            )
         return state
 
     def restore(self, state: dict[str, Any]) -> None:
-        """A part that was off until now begins anew, as does a temperature with a new start."""
-        self._results = {key: Result(*values) for key, values in state.get("results", {}).items()}
+        """Loads a `state`. A part that was off, or a temperature with a new start, begins anew."""
+        self._results = {
+            k: ProblemResult(*values) for k, values in state.get("results", {}).items()
+        }
         start, value, rewards = state.get("thermostat", (None, None, []))
-        if self._thermostat and start == self._config.temperature:
-            self._thermostat.rewards = rewards
-            self._thermostat.set(value)
-        if own := self._curriculum:
-            new = own.share, self.drawn, 0, Counter[str]()
-            own.share, own.first, own.done, laps = state.get("curriculum", new)
-            own.laps = Counter(laps)
-            self._arrange()
+        if self._temperature and start == self._config.temperature:
+            self._temperature.rewards = rewards
+            self._temperature.set(value)
+        if curriculum := self._curriculum:
+            initial = curriculum.open_fraction, self.drawn, 0, Counter[str]()
+            open_fraction, first_draw, laps_done, last_lap = state.get("curriculum", initial)
+            curriculum.open_fraction, curriculum.first_draw = open_fraction, first_draw
+            curriculum.laps_done, curriculum.last_lap = laps_done, Counter(last_lap)
+            self._reorder_curriculum()
