@@ -1,20 +1,9 @@
 import json
-import os
-import re
-from collections import Counter
-from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from tiny import make_problem, make_tokenizer
 
 from xdapo import config as c
-from xdapo.data.corpus import hold_out, read_sources
-from xdapo.data.demo import demo_rows
-from xdapo.data.problems import read_problems, read_source
-from xdapo.data.prompts import Renderer
-from xdapo.data.sampler import ProblemSampler
+from xdapo.data.problems import read_source
 from xdapo.errors import InputError
 
 GSM8K = {"question": "Two and two?", "answer": "2 + 2 = <<2+2=4>>4\n#### 4"}
@@ -23,21 +12,6 @@ DAPO = {
     "prompt": [{"content": "Two and two?", "role": "user"}],
     "reward_model": {"ground_truth": "4", "style": "rule"},
 }
-
-
-@pytest.fixture
-def read(tmp_path):
-    def write_and_read(rows, name="data.jsonl", **config):
-        path = tmp_path / name
-        if isinstance(rows, bytes):
-            path.write_bytes(rows)
-        elif name.endswith(".parquet"):
-            pq.write_table(pa.Table.from_pylist(rows), path)
-        else:
-            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return read_problems(str(path), c.Data(**config))
-
-    return write_and_read
 
 
 @pytest.mark.parametrize("name", ["data.jsonl", "data.parquet"])
@@ -118,21 +92,8 @@ def test_missing_values_and_long_prose_are_no_golds(tmp_path):
     golds = ["None", "Nan", "0", "1/2/2024", "all real numbers"]
     path = tmp_path / "data.csv"
     path.write_text("question,answer\n" + "".join(f"q {a},{a}\n" for a in goldless + golds))
-    reading = read_source(c.Source(path), c.Data(), held_out=False)
-    assert [p.answer for p in reading.problems if p.id in reading.goldless] == goldless
-
-
-def test_spellings_of_one_number_are_no_conflict(read, tmp_path):
-    firsts, seconds = ["27", "1,200", "0.5", str(2**53)], ["27.0", "1200", "1/2", str(2**53 + 1)]
-    one, other = (
-        [{"question": f"q{n}", "answer": gold} for n, gold in enumerate(golds)]
-        for golds in (firsts, seconds)
-    )
-    assert [problem.answer for problem in read(one + other)] == firsts[:3]
-    read(one, "a.jsonl"), read(other, "b.jsonl")
-    data = c.Data(train=[str(tmp_path / name) for name in ("a.jsonl", "b.jsonl")])
-    training, _ = read_sources(c.Experiment(name="x", steps=1, data=data), trains=True)
-    assert [[p.answer for p in reading.problems] for reading in training] == [firsts[:3], []]
+    loaded = read_source(c.Source(path), c.Data(), held_out=False)
+    assert [p.answer for p in loaded.problems if p.id in loaded.goldless] == goldless
 
 
 @pytest.mark.parametrize("name", ["data.jsonl", "data.parquet"])
@@ -233,135 +194,3 @@ def test_repeats_are_merged_and_conflicts_dropped_and_both_are_reported(read, ca
 def test_a_broken_file_is_refused_with_its_name_row_and_cause(read, content, cause):
     with pytest.raises(InputError, match=rf"data\.jsonl.*{cause}"):
         read(content)
-
-
-def test_the_prompt_is_under_full_control(read, tmp_path):
-    row = {**DAPO, "prompt": [{"role": "system", "content": "old"}, *DAPO["prompt"]]}
-
-    def prompt(**config):
-        renderer = Renderer(c.Data(**config), make_tokenizer())
-        [problem] = renderer.tokenize(read([row], **config), "data")
-        assert make_tokenizer().decode(problem.prompt) == renderer.render(problem)
-        return renderer.render(problem)
-
-    assert prompt() == "[system]old<eos>[user]Two and two?<eos>[assistant]"
-    assert prompt(
-        system="new", template="{problem} \\boxed{}", template_kwargs={"think": True}
-    ) == ("[system]new<eos>[user]Two and two? \\boxed{}<eos>[assistant]<think>")
-    assert prompt(chat_template=None, template="Q: {problem}\nA:") == "old\n\nQ: Two and two?\nA:"
-    (tmp_path / "own.jinja").write_text("<{{ messages[-1].content }}>")
-    assert prompt(chat_template=str(tmp_path / "own.jinja")) == "<Two and two?>"
-    with pytest.raises(InputError, match="thinking, which the chat template never reads"):
-        prompt(template_kwargs={"thinking": True})
-
-
-def test_a_model_with_no_chat_template_is_told_how_to_go_without():
-    tokenizer = make_tokenizer()
-    tokenizer.chat_template = None
-    with pytest.raises(InputError, match=r"data\.chat_template=none"):
-        Renderer(c.Data(), tokenizer)
-
-
-def test_a_prompt_that_the_chat_template_makes_too_long_is_dropped_with_a_count(read, caplog):
-    problems = read([{"question": "x" * length, "answer": length} for length in (2, 3)])
-    [kept] = Renderer(c.Data(max_prompt_tokens=20), make_tokenizer()).tokenize(problems, "data")
-    assert (kept.answer, len(kept.prompt)) == ("2", 20)
-    assert "dropped 1 of 2 prompts" in caplog.text
-
-
-def test_a_huge_prompt_is_dropped_unread_and_a_long_one_that_fits_is_whole(read):
-    tokenizer, lengths = make_tokenizer(), []
-    tokenizer.add_tokens(["w" * 50])
-
-    def measuring(texts, **options):
-        lengths.extend(map(len, texts))
-        return tokenizer(texts, **options)
-
-    problems = read([{"question": text, "answer": 1} for text in ("x" * 10**6, "w" * 50 * 300)])
-    config = c.Data(max_prompt_tokens=300, chat_template=None)
-    [kept] = Renderer(config, measuring).tokenize(problems, "data")
-    assert (len(kept.prompt), max(lengths)) == (300, 15_000)
-
-
-def test_the_held_out_slice_does_not_depend_on_row_order(read):
-    rows = [{"question": f"q{n}", "answer": n} for n in range(50)]
-    slices = [[p.answer for p in hold_out(read(order), 8)] for order in (rows, rows[::-1])]
-    assert slices[0] == slices[1]
-    assert (len(slices[0]), len(hold_out(read(rows), 256))) == (8, 10)
-
-
-def test_demo_answers_are_right_and_no_held_out_sum_is_trained_on():
-    def sums(held_out):
-        found = []
-        for row in demo_rows(held_out=held_out):
-            a, b = map(int, re.findall(r"\d+", row["question"]))
-            sign = "+" if "more" in row["question"] else "-" if "left" in row["question"] else "*"
-            assert int(row["answer"]) == {"+": a + b, "-": a - b, "*": a * b}[sign]
-            found.append((sign, *sorted((a, b))))
-        return found
-
-    assert len(set(sums(True))) == 96
-    assert not set(sums(True)) & set(sums(False))
-
-
-def draws(seed, count, start=0):
-    sampler = ProblemSampler([make_problem(str(n)) for n in range(10)], c.Sampler(), seed, 3)
-    sampler.drawn = start
-    return [sampler.draw() for _ in range(count)]
-
-
-def order(groups):
-    return [group.problem.answer for group in groups]
-
-
-def test_each_epoch_is_a_new_seeded_order_of_all_the_problems():
-    epochs = [order(draws(0, 30))[start : start + 10] for start in (0, 10, 20)]
-    assert all(Counter(epoch) == Counter("0123456789") for epoch in epochs)
-    assert epochs[0] != epochs[1]
-    assert order(draws(0, 30)) == order(draws(0, 30)) != order(draws(1, 30))
-    for start in (4, 10):
-        assert order(draws(0, 12, start)) == order(draws(0, 30))[start : start + 12]
-
-
-def test_ids_draws_and_seeds_stay_what_saved_runs_hold(read):
-    assert read([GSM8K])[0].id == "6af9e531c0c5efbf"
-    assert "".join(order(draws(7, 20))) == "80713624599086713425"
-    assert draws(7, 3)[2].rollouts[1].seed == 17029620844613294050
-
-
-def test_no_two_rollouts_share_a_random_stream():
-    seeds = [r.seed for seed in (0, 1) for group in draws(seed, 30) for r in group.rollouts]
-    assert len(set(seeds)) == len(seeds) == 480
-
-
-needs_public_data = pytest.mark.skipif(
-    "XDAPO_TEST_DATA" not in os.environ, reason="XDAPO_TEST_DATA is not set"
-)
-
-
-@needs_public_data
-@pytest.mark.parametrize(
-    ("name", "rows", "distinct", "conflicts"),
-    [
-        ("dapo_math_17k.parquet", 17917, 17398, 7),
-        ("xtuner_gsm8k_val.jsonl", 100, 100, 0),
-        ("gsm8k_train_2000.jsonl", 2000, 2000, 0),
-        ("gsm8k_test.jsonl", 1319, 1319, 0),
-        ("math500.jsonl", 500, 500, 0),
-        ("aime24.jsonl", 30, 30, 0),
-        ("amc23.jsonl", 40, 40, 0),
-    ],
-)
-def test_public_files_load_whole_with_no_options(name, rows, distinct, conflicts):
-    source = c.Source(Path(os.environ["XDAPO_TEST_DATA"]) / name)
-    reading = read_source(source, c.Data(), held_out=False)
-    counts = reading.counts
-    assert (counts.rows, counts.distinct, counts.conflicts) == (rows, distinct, conflicts)
-    assert len(reading.problems) == distinct - conflicts
-
-
-@needs_public_data
-def test_maths_boxed_solutions_give_its_published_answers():
-    path = str(Path(os.environ["XDAPO_TEST_DATA"]) / "math500.jsonl")
-    from_boxes = read_problems(path, c.Data(answer_column="solution"))
-    assert [p.answer for p in from_boxes] == [p.answer for p in read_problems(path, c.Data())]

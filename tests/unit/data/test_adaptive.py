@@ -1,11 +1,9 @@
-"""Temperature control, augmentation, the curriculum, the style reward and the progress bonus."""
+"""Temperature control, augmentation, the curriculum and the progress bonus."""
 
-import shutil
 from collections import Counter
 from dataclasses import replace
 
 import pytest
-from project import lines, train, weights
 from tiny import make_problem, make_tokenizer
 
 from xdapo import Verdict
@@ -14,7 +12,6 @@ from xdapo.data.adaptive.sampler import AdaptiveSampler
 from xdapo.data.adaptive.temperature import TemperatureController
 from xdapo.data.prompts import Renderer
 from xdapo.errors import InputError
-from xdapo.judge.style import StyleJudger
 
 TOKENIZER = make_tokenizer()
 
@@ -35,14 +32,14 @@ def step(source, number, draws, verdict=lambda n: Verdict(0.0)):
 
 
 def test_the_temperature_follows_the_last_hundred_rewards_within_its_bounds():
-    thermostat = TemperatureController(c.TemperatureControl(), 1.0)
+    controller = TemperatureController(c.TemperatureControl(), 1.0)
     for rewards, expected in [([1] * 10, 1), ([1], 0.95), ([0.5] * 99, 0.95), ([0] * 50, 1)]:
-        thermostat.observe(rewards)
-        assert thermostat.value == pytest.approx(expected)
+        controller.observe(rewards)
+        assert controller.value == pytest.approx(expected)
     for reward, bound in [(1, 0.5), (0, 1.5)]:
         for _ in range(40):
-            thermostat.observe([reward] * 100)
-        assert thermostat.value == bound
+            controller.observe([reward] * 100)
+        assert controller.value == bound
 
 
 def test_each_rollout_keeps_the_temperature_of_its_draw():
@@ -141,54 +138,3 @@ def test_a_pending_draw_keeps_its_problem_and_a_new_start_resets_the_temperature
             pending.problem.id,
             temperature,
         )
-
-
-@pytest.mark.parametrize(
-    ("response", "reward"),
-    [
-        ("", 0),
-        ("Yes.", 0.4),
-        ("123456789", 0.2),
-        ("1234567890", 0.3),
-        ("x" * 19 + "!", 0.6),
-        ("x" * 300, 0.4),
-        ("x" * 301, 0.1),
-        ("no " * 9, 0.0),
-        ("a b c d e f g a a a", 0.1),
-        ("a b c a a a a a a a", 0.1),
-    ],
-)
-async def test_the_style_reward(response, reward):
-    assert (await StyleJudger().judge(response, make_problem())).reward == reward
-
-
-@pytest.mark.parametrize(
-    "learner",
-    [
-        ["loss.advantage=batch"],
-        ["loss.critic.lr=0.01"],
-        ["loss.advantage=batch", "model.lora.rank=2", "model.dtype=bfloat16"],
-    ],
-    ids=["batch", "critic", "lora"],
-)
-def test_all_state_survives_a_checkpoint_and_a_replay(learner, project):
-    options = ["schedule=synchronous", "evaluator=none", "filter=none", "data.limit=10", *learner]
-    options += ["temperature_control={}", "augmentation={}", "curriculum.widen_steps=9"]
-    options += ["progress_bonus=0.2", "loss.kl_coef=0.1", "checkpoint.every=3"]
-    assert train(*options, "steps=7", "work_dir=unbroken") == 0
-    assert train(*options, "steps=5") == 0
-    shutil.rmtree("runs/tiny/checkpoints/step-5")
-    assert train(*options, "steps=7") == 0
-    assert lines("samples/*") == (samples := lines("samples/*", "unbroken"))
-    assert (weights("runs/tiny/hf/final") - weights("unbroken/hf/final")).abs().max() < 1e-6
-    assert any("progress" in sample["parts"] for sample in samples)
-    assert len({sample["problem_id"] for sample in samples}) < len({s["problem"] for s in samples})
-    rows = lines("metrics.jsonl")
-    for key in ("adaptive/temperature", "adaptive/open_share", "train/kl"):
-        assert [row[key] for row in rows] == [
-            row[key] for row in lines("metrics.jsonl", "unbroken")
-        ]
-        assert rows[0][key] < rows[-1][key]
-    assert max(row["mismatch/abs_mean"] for row in rows) < (
-        0.05 if "model.lora.rank=2" in learner else 1e-4
-    )

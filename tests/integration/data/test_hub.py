@@ -1,0 +1,130 @@
+"""Hub names, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from xdapo import config as c
+from xdapo.cli import run_command
+from xdapo.data.problems import read_problems
+from xdapo.errors import InputError
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def content(name):
+    """One problem, whose question is the file's name."""
+    if name.endswith(".csv"):
+        return f"question,answer\n{name},025\n"
+    return json.dumps({"question": name, "answer": "025"})
+
+
+def read(path, held_out=False, **source):
+    problems = read_problems(c.Source(path, **source), c.Data(), held_out=held_out)
+    assert {problem.answer for problem in problems} == {"025"}
+    return [problem.messages[0]["content"] for problem in problems]
+
+
+CARD = """---
+configs:
+- config_name: main
+  data_files:
+  - {split: train, path: main/a-*}
+  - {split: test, path: [main/b.csv]}
+- config_name: hard
+  data_dir: more
+---
+"""
+HUB = {
+    "org/carded": ["README.md", "main/a-0.jsonl", "main/a-1.jsonl", "main/b.csv", "more/c.jsonl"],
+    "org/bare": [".gitattributes", "data/train-0.jsonl", "data/validation-0.jsonl"],
+    "org/exam": ["test.csv"],
+    "org/script": ["script.py"],
+}
+COMMIT = "c" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        path = unquote(urlsplit(self.path).path).removeprefix("/api").removeprefix("/datasets/")
+        owner, name, action, _, file = [*path.split("/", 4), "", "", "", ""][:5]
+        files = {
+            f: CARD if f == "README.md" else content(f) for f in HUB.get(f"{owner}/{name}", [])
+        }
+        if action == "tree":
+            listed = [{"type": "file", "path": f, "size": len(files[f]), "oid": "0"} for f in files]
+            body = json.dumps(listed)
+        else:
+            body = files.get(file) or json.dumps({"id": f"{owner}/{name}", "sha": COMMIT})
+        self.server.fetched.add(file)
+        self.send_response(200 if files else 404)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha1(body.encode()).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body.encode()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in on loopback, with an empty cache."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.fetched, address = set(), f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_hub_name_fetches_one_split_of_one_subset(hub):
+    assert read("org/carded", subset="main") == ["main/a-0.jsonl", "main/a-1.jsonl"]
+    assert not hub.fetched & {"main/b.csv", "more/c.jsonl"}
+    assert read("org/carded", subset="main", split="test") == ["main/b.csv"]
+    assert read("org/carded", subset="hard") == ["more/c.jsonl"]
+    assert read("org/bare") == ["data/train-0.jsonl"]
+    assert read("org/bare", held_out=True) == ["data/validation-0.jsonl"]
+    assert read("org/exam") == ["test.csv"]
+    for path, source, cause in [
+        ("org/carded", {}, "needs a subset: choose one of main, hard"),
+        ("org/carded", {"subset": "main", "split": "dev"}, "no split dev; it has train"),
+        ("org/script", {}, "has no JSON, parquet, CSV or TSV files"),
+        ("org/absent", {}, "no data file at org/absent, and as a name on the hub.*404"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read(path, **source)
+
+
+def test_check_downloads_what_a_run_then_reads_offline(hub, monkeypatch, capsys):
+    command = ["check", "tiny.py", "--json", "data.train=org/carded", "data.train.subset=main"]
+    command += ["data.eval=org/carded", "data.eval.subset=main"]
+    # Even on a machine that lacks the run's devices.
+    assert run_command([*command, "--download", "resources.workers_per_node=9999"]) == 2
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.fetched.clear()
+    assert run_command(command) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["train_problems"], report["eval_problems"], hub.fetched) == (2, 1, set())
+    with pytest.raises(InputError, match=r"cache lacks it.*--download"):
+        read("org/carded", subset="hard")
+    next(Path("cache").glob("*/snapshots/*/main/a-1.jsonl")).unlink()
+    with pytest.raises(InputError, match="cache lacks it"):
+        read("org/carded", subset="main")
