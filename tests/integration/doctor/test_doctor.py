@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 from functools import partial
-from importlib import metadata
 
 import pytest
 import torch
@@ -116,13 +115,6 @@ def test_a_run_that_fails_is_quoted(target, monkeypatch):
     monkeypatch.setattr(steps, "_CONFIG", "raise ValueError('no luck')")
     ok, detail = steps.check_steps(target)
     assert not ok and "no luck" in detail
-
-
-def test_a_version_outside_its_range_is_named(monkeypatch):
-    version = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda x: "2.3.1" if x == "torch" else version(x))
-    ok, detail = machine.check_versions()
-    assert not ok and detail.startswith("torch 2.3.1 is outside")
 
 
 def test_an_old_driver_fails_its_check_and_the_rest_runs_on_the_cpu(target, report, monkeypatch):

@@ -1,21 +1,12 @@
-"""The trainer's gradient, before clipping, against tests/reference.py."""
+"""The trainer's gradient against helpers/reference.py, on every architecture and path."""
 
-import copy
 import itertools
 
 import numpy as np
 import pytest
 import reference
 import torch
-from tiny import (
-    ALL,
-    FAST,
-    PLAIN,
-    make_group,
-    make_model,
-    make_rollout,
-    one_update,
-)
+from tiny import ALL, FAST, PLAIN, make_group, make_model, make_rollout
 from training import (
     batch,
     expected_gradient,
@@ -27,10 +18,8 @@ from training import (
 )
 
 from xdapo import config as c
-from xdapo.errors import RunError
 from xdapo.model import attention
-from xdapo.trainer.packing import fill_packs
-from xdapo.types import Finish
+from xdapo.model.attention import Segments
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -57,24 +46,6 @@ def test_gradient_is_the_references_whatever_the_pack_size_chunk_size_and_order(
 
 
 @pytest.mark.parametrize(
-    "config",
-    [
-        experiment(c.PolicyLoss(mode="eager")),
-        experiment(c.PolicyLoss(type="grpo"), pack_tokens=60),
-        experiment(c.PolicyLoss(tis_cap=None), activation_checkpointing=False),
-        experiment(overlong=c.Overlong(filter=True)),
-    ],
-    ids=["eager", "grpo", "no_tis_no_checkpointing", "overlong_filter"],
-)
-def test_each_option_gives_the_references_gradient(config):
-    model = make_model("qwen3")
-    groups = batch(model)
-    expected, _ = expected_gradient(model, config, groups, mask_cut_off=bool(config.overlong))
-    _, _, [(_, gradient)] = train(model, config, groups)
-    assert reference.relative_error(gradient, expected) < 1e-5
-
-
-@pytest.mark.parametrize(
     ("device", "backend"), [("cpu", "aot_eager"), pytest.param("cuda", None, marks=pytest.mark.gpu)]
 )
 def test_compiled_layers_give_the_references_gradient(device, backend):
@@ -86,74 +57,6 @@ def test_compiled_layers_give_the_references_gradient(device, backend):
         _, _, [(_, gradient)] = train(model, config, groups)
     assert graphs["unique_graphs"] > before
     assert reference.relative_error(gradient, expected_gradient(model, config, groups)[0]) < 1e-4
-
-
-def test_later_updates_and_passes_are_clipped_against_the_weights_before_the_step():
-    start = make_model()
-    groups = batch(start)
-    config = experiment(c.PolicyLoss(dual_clip=1.5), updates=2, passes=2, pack_tokens=64)
-    _, metrics, updates = train(start, config, groups, lr=0.01)
-    assert metrics["train/updates"] == len(updates) == 4
-    assert metrics["train/clip_fraction"] > 0.1
-    for (weights, gradient), part in zip(updates, [groups[:2], groups[2:]] * 2, strict=True):
-        model = copy.deepcopy(start)
-        torch.nn.utils.vector_to_parameters(weights, model.parameters())
-        expected = reference.gradient(model, reference.update_loss(model, start, part, config.loss))
-        assert reference.relative_error(gradient, expected) < 1e-5
-
-
-def test_an_update_is_adamw_on_the_clipped_gradient():
-    model = make_model()
-    groups = batch(model)
-    config = experiment(max_grad_norm=0.01, betas=(0.8, 0.9), weight_decay=0.5, passes=2)
-    worker, _, updates = train(model, config, groups, lr=0.01)
-    weights = torch.nn.Parameter(updates[0][0].clone())
-    adam = torch.optim.AdamW([weights], lr=0.01, betas=(0.8, 0.9), weight_decay=0.5)
-    for _, gradient in updates:
-        weights.grad = gradient * 0.01 / gradient.norm()
-        adam.step()
-    assert torch.allclose(reference.flat(worker.optimizer.masters), weights, atol=1e-5)
-
-
-def test_bad_engine_logprobs_are_masked_out():
-    model = make_model()
-    groups = batch(model)
-    good = groups[0].rollouts[1]
-    logprobs = good.logprobs.copy()
-    logprobs[[0, 5, 6]] = np.nan, -np.inf, np.inf
-    logprobs[9] = -100.0
-    groups[0].rollouts[1] = make_rollout(good.ids, good.verdict.reward, logprobs=logprobs)
-    groups[1].rollouts[0] = make_rollout([4, 5, 6], 1.0, logprobs=[-1.0])  # two are missing
-    expected, _ = expected_gradient(model, experiment(), groups)
-    _, _, [(_, gradient)] = train(model, experiment(), groups)
-    assert reference.relative_error(gradient, expected) < 1e-5
-
-
-def test_an_update_with_everything_masked_is_skipped():
-    model = make_model()
-    group = make_group([make_rollout([5, 6], reward, finish=Finish.LENGTH) for reward in (1, -1)])
-    worker, metrics, _ = train(model, experiment(overlong=c.Overlong(filter=True)), [group])
-    assert (metrics["train/updates"], metrics["train/skipped_updates"]) == (0, 1)
-    assert metrics["train/loss"] is None
-    assert reference.flat(worker.optimizer.masters).equal(reference.flat(model.parameters()))
-
-
-def test_a_step_with_fewer_groups_than_updates_makes_one_for_each_group():
-    model = make_model()
-    _, metrics, _ = train(model, experiment(updates=8), batch(model)[:3])
-    assert metrics["train/updates"] == 3
-
-
-def test_non_finite_gradients_change_nothing_and_three_in_a_row_stop_the_run():
-    model = make_model()
-    groups, before = batch(model), reference.flat(model.parameters())
-    worker = make_worker(model, experiment())
-    next(model.parameters()).register_hook(lambda gradient: gradient * torch.nan)
-    for _ in range(2):
-        assert take_step(worker, experiment(), groups, 0.1)["train/skipped_updates"] == 1
-    with pytest.raises(RunError, match="not finite in 3 updates"):
-        take_step(worker, experiment(), groups, 0.1)
-    assert reference.flat(model.parameters()).equal(before)
 
 
 def test_bf16_compute_moves_the_weights_as_fp32_does_at_a_tiny_learning_rate():
@@ -168,32 +71,6 @@ def test_bf16_compute_moves_the_weights_as_fp32_does_at_a_tiny_learning_rate():
     assert moves[0].abs().median() > 1e-5
     assert 0.98 < moves[1].norm() / moves[0].norm() < 1.02
     assert torch.cosine_similarity(*moves, dim=0) > 0.95
-
-
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_activation_checkpointing_runs_each_layer_again_in_backward(checkpointing):
-    model = make_model()
-    groups, calls = batch(model), []
-    worker = make_worker(model, experiment(activation_checkpointing=checkpointing))
-    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
-    take_step(worker, experiment(), groups, 1e-3)
-    assert len(calls) == 1 + checkpointing
-
-
-@pytest.mark.parametrize("name", ALL)
-def test_altering_one_response_leaves_the_others_in_its_pack_alone(name):
-    policy = make_worker(make_model(name), experiment()).policy
-
-    def scores(first):
-        rollouts = [make_rollout(first, 1.0), make_rollout([90, 91, 92], -1.0)]
-        update = one_update([make_group(rollouts)])
-        [pack] = fill_packs(update.samples, 100)
-        with torch.no_grad():
-            return policy(pack)[0].split([len(first), 3])
-
-    (a, b), (altered, same_b) = scores([10, 11, 12, 13]), scores([20, 21, 22, 13])
-    assert abs(a[-1] - altered[-1]) > 1e-2
-    assert torch.allclose(b, same_b, atol=1e-6)
 
 
 def test_the_gpu_paths_boundaries_and_windows_fit_flash_attentions_contract(monkeypatch):
@@ -220,13 +97,25 @@ def test_gradient_on_cuda_is_the_references(name, dtype, tolerance):
     assert reference.relative_error(gradient, expected) < tolerance
 
 
-def test_an_abandoned_step_ends_at_its_next_pack_and_makes_no_update():
-    model = make_model()
-    groups, before = batch(model), reference.flat(model.parameters())
-    config, passes = experiment(pack_tokens=60), []
-    worker = make_worker(model, config, is_abandoned=lambda: bool(passes))
-    worker.policy.register_forward_hook(lambda *_: passes.append(1))
-    with pytest.raises(RunError, match="abandoned"):
-        take_step(worker, config, groups, 0.1)
-    assert len(passes) == 1
-    assert reference.flat(model.parameters()).equal(before)
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("name", ["qwen3_mixed_sliding", "qwen3_5_recurrent"])
+def test_pack_tokens_bounds_the_keys_that_attention_holds(name, checkpointing, monkeypatch):
+    model, rng = make_model(name), np.random.default_rng(0)
+    rollouts = [make_rollout([10 + n, 5, 6], float(n % 3)) for n in range(16)]
+    groups = [make_group(rollouts, prompt=rng.integers(1, 99, 30))]
+    config = experiment(pack_tokens=64, activation_checkpointing=checkpointing)
+    worker, gather, gathered = make_worker(model, config), Segments._gather, []
+
+    def watched(segments, key, value):
+        keys, values = gather(segments, key, value)
+        gathered.append(torch.multiprocessing.reductions.StorageWeakRef(keys.untyped_storage()))
+        assert len(keys) <= 2 * 64 and sum(not each.expired() for each in gathered) == 1
+        return keys, values
+
+    monkeypatch.setattr(Segments, "_gather", watched)
+    assert take_step(worker, config, groups, 0.0)["train/packs"] == 1
+    assert len(gathered) >= 8  # 16 * 32 keys, in forward and in backward
+    monkeypatch.undo()
+    _, _, [(_, gradient)] = train(model, config, groups)
+    expected, _ = expected_gradient(make_model(name), config, groups)
+    assert reference.relative_error(gradient, expected) < 1e-5

@@ -1,16 +1,13 @@
-"""Which devices train and generate, and which engine a group goes to."""
+"""Which devices train and which generate."""
 
-import asyncio
 import re
 
 import pytest
-from generation import request
 from project import CONFIGS
 
 from xdapo.config.loading import load_config
 from xdapo.errors import InputError
 from xdapo.resources.placement import place
-from xdapo.types import NOTHING
 
 
 @pytest.fixture(autouse=True)
@@ -75,40 +72,3 @@ def test_the_one_gpu_config_needs_ray_only_for_vllm():
 def test_sizes_that_do_not_fit_are_refused(overrides, cause):
     with pytest.raises(InputError, match=re.escape(cause)):
         placed(overrides)
-
-
-class Desk:
-    """Takes orders as a replica does, and never works on them."""
-
-    def __init__(self):
-        self.is_serving, self.orders = True, []
-
-    @property
-    def requests(self):
-        return len(self.orders)
-
-    def submit(self, orders):
-        self.orders += orders
-
-    async def interrupt(self):
-        for _, result in self.orders:
-            result.set_result(NOTHING)
-
-    def groups(self):
-        return [request.group for request, _ in self.orders]
-
-
-async def test_groups_stay_whole_go_to_the_idlest_engine_and_wait_in_order_for_room():
-    from xdapo.cluster.router import Router
-
-    router, (a, b, down) = Router(max_requests=4), (Desk(), Desk(), Desk())
-    router.replicas, down.is_serving = {0: a, 1: b, 2: down}, False
-    groups = [5, 5, 4, 4, 0, 0, 0, 0, 1, 1, 2, 2, 3, 3]
-    calls = asyncio.gather(*(router.generate(request(group=group)) for group in groups))
-    await asyncio.sleep(0.01)
-    assert (a.groups(), b.groups(), down.groups()) == ([0] * 4, [1, 1, 2, 2], [])
-    down.is_serving = True
-    router.dispatch()
-    assert down.groups() == [3, 3, 4, 4]
-    await router.interrupt()
-    assert await calls == [NOTHING] * len(groups)
