@@ -35,17 +35,17 @@ def write_repeats(source, target, repeats):
 
 def get_ready(path, model):
     from xdapo import config as c
-    from xdapo.orchestrator.setup import make_plan
+    from xdapo.orchestrator.setup import prepare
 
     experiment = c.Experiment(
         name="startup", steps=1, model=c.Model(path=model), data=c.Data(train=path)
     )
-    plan = make_plan(experiment)
-    plan.sampler().draw()
+    _, task = prepare(experiment)
+    task.build_sampler().draw()
     result = {
-        "rows": plan.corpus.training[0].counts.rows,
-        "train_problems": len(plan.train),
-        "data_digest": plan.data_digest,
+        "rows": task.corpus.training[0].counts.rows,
+        "train_problems": len(task.corpus.train),
+        "data_digest": task.corpus.digest,
         "peak_gb": round(peak_bytes() / 1e9, 2),
     }
     print(json.dumps(result))

@@ -30,6 +30,7 @@ from xdapo.data.sampler import ProblemSampler
 from xdapo.engine.protocol import Sampling
 from xdapo.envs.agent_loop import SingleTurn
 from xdapo.orchestrator.buffer.replay import ReplayBuffer
+from xdapo.orchestrator.driver import RolloutDriver
 from xdapo.orchestrator.producer import Producer
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.types import Finish, Generation, Problem, Verdict
@@ -86,7 +87,10 @@ async def run(prompts, folder):
     buffer = ReplayBuffer(sampler, prompts, experiment.schedule, experiment.filter)
     journal, process = Journal(Path(folder)), psutil.Process()
     producer = Producer(
-        buffer, InstantEngine(buffer), SingleTurn(Sampling(MAX_TOKENS)), judge, journal
+        buffer,
+        InstantEngine(buffer),
+        RolloutDriver(SingleTurn(Sampling(MAX_TOKENS)), judge),
+        journal,
     )
     empty = process.memory_info().rss
     for step in range(1, STEPS + 1):

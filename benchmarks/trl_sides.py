@@ -17,15 +17,14 @@ from peak import peak_bytes
 from turns import tell_parent
 
 from xdapo import config as c
-from xdapo.cli import prefer_huge_pages
-from xdapo.config.loading import LoadedConfig
 from xdapo.config.overrides import apply_overrides
-from xdapo.data.demo import tell
+from xdapo.data.demo import word_problem
 from xdapo.data.problems import read_problems
 from xdapo.data.sampler import ProblemSampler
 from xdapo.judge.math.extract import last_number
 from xdapo.judge.math.plain import plain_number
 from xdapo.judge.scorer import overlong_penalty
+from xdapo.utils.process import prefer_huge_pages
 
 MODEL, SYSTEM, MAX_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "Solve the problem.", 48
 SIGNS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
@@ -44,7 +43,7 @@ def problems():
     def draw(part):
         b, a = rng.choice(pools[sign := rng.choice(list(SIGNS))][part])
         answer = SIGNS[sign](a, b)
-        return {"question": tell((sign, a, b, answer), rng), "answer": answer}
+        return {"question": word_problem((sign, a, b, answer), rng), "answer": answer}
 
     return [draw(0) for _ in range(500)], [draw(1) for _ in range(96)]
 
@@ -84,11 +83,11 @@ def end_step(length):
 
 
 def run_xdapo(experiment, export, **_):
-    from xdapo.orchestrator.lifecycle import train
-    from xdapo.orchestrator.orchestrator import Run
+    from xdapo import train
+    from xdapo.orchestrator.loop import Orchestrator
     from xdapo.orchestrator.producer import Producer
 
-    next_batch, finish_step = Producer.next_batch, Run.finish_step
+    next_batch, finish_step = Producer.next_batch, Orchestrator._finish_step
 
     async def finish(run, batch, metrics):
         trained = [group for update in batch.updates for group, _ in update]
@@ -96,12 +95,12 @@ def run_xdapo(experiment, export, **_):
         await finish_step(run, batch, metrics)
         end_step(fmean(lengths))
         if export and run.step >= FIRST_EVALUATED:
-            await run.devices.trainer.export(export)
+            await run._runtime.trainer.export(export)
             tell_parent("saved")
 
     Producer.next_batch = lambda producer: tell_parent("begin") or next_batch(producer)
-    Run.finish_step = finish
-    train(LoadedConfig(experiment, None, []))
+    Orchestrator._finish_step = finish
+    train(experiment)
 
 
 def run_trl(experiment, export, micro_batch):

@@ -1,7 +1,28 @@
-"""Reinforcement learning for language models with asynchronous DAPO and GRPO."""
+"""Reinforcement learning for language models with asynchronous DAPO and GRPO.
 
+    import xdapo
+    from xdapo import config as c
+
+    result = xdapo.train(c.Experiment(name="my_run", steps=100, model=..., data=..., judger=...))
+
+To read the code, start at `xdapo/orchestrator/loop.py`, which holds the training step.
+"""
+
+from xdapo.api import TrainResult, evaluate, load_config, train, train_async
+from xdapo.errors import InputError, RunError, StopTraining, XdapoError
 from xdapo.types import Verdict
+from xdapo.version import __version__
 
-__version__ = "0.1.0"
-
-__all__ = ["Verdict"]
+__all__ = [
+    "InputError",
+    "RunError",
+    "StopTraining",
+    "TrainResult",
+    "Verdict",
+    "XdapoError",
+    "__version__",
+    "evaluate",
+    "load_config",
+    "train",
+    "train_async",
+]

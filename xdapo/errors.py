@@ -1,20 +1,16 @@
-"""The failures that end a run with a message instead of a traceback."""
+"""The exceptions that end a run with a message instead of a traceback."""
 
 
 class XdapoError(Exception):
     """A failure whose message says all that the user needs."""
 
-    exit_status = 1
-
 
 class InputError(XdapoError):
-    """A bad config, file or model."""
-
-    exit_status = 2
+    """The config, a data file or the model is bad, or this machine cannot run them."""
 
 
 class RunError(XdapoError):
-    """The run cannot go on."""
+    """The run cannot go on. What it had learnt is saved, and it can be resumed."""
 
 
 class StallError(RunError):
@@ -25,11 +21,10 @@ class TrainerLostError(RunError):
     """A rank failed, so nothing more can be asked of the trainer."""
 
 
-class SignalError(XdapoError):
-    """SIGINT, SIGTERM or SIGHUP asked the run to stop."""
-
-    exit_status = 75
+class StopTraining(Exception):
+    """A callback raises this to end the run after the current step, as finished."""
 
 
 def describe(error: BaseException) -> str:
+    """Returns the exception's type and message, to quote in another message."""
     return f"{type(error).__name__}: {error}"

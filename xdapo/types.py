@@ -17,6 +17,8 @@ Metrics = dict[str, float | None]  # None: not measured in this step
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """One row of the data: the prompt, its gold answer and the other columns."""
+
     id: str
     messages: list[dict[str, str]]
     answer: str
@@ -26,20 +28,28 @@ class Problem:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A judger's word on one response."""
+    """What a judger makes of one response: its reward, and optionally how that came about.
+
+    `correct` feeds the accuracy and the filter, `parts` names the terms of the reward, and `answer`
+    is what the judger took the response to say.
+    """
 
     reward: float
     correct: bool | None = None
     parts: Mapping[str, float] = field(default_factory=dict)
-    answer: str | None = None  # what the judger took the response to say
+    answer: str | None = None
 
 
 class Finish(StrEnum):
+    """Why a response ended: at a stop token or string, or at `max_tokens`."""
+
     STOP = "stop"
     LENGTH = "length"
 
 
 class Fate(StrEnum):
+    """What became of a generated response in the end."""
+
     TRAINED = "trained"
     FILTERED = "filtered"
     EXPIRED = "expired"
@@ -71,11 +81,12 @@ class Generation:
     routes: Routes | None = None  # from the first token that the request had none for
 
 
+# What a request returns if it is interrupted before its first token.
 NOTHING = Generation(np.empty(0, np.int32), np.empty(0, np.float32), version=0, finish=None)
 
 
 class Observation(NamedTuple):
-    """What was put between two of the model's turns, and where in the response."""
+    """An environment's reply between two turns, and its range among the response's tokens."""
 
     start: int
     stop: int
@@ -101,10 +112,14 @@ class Rollout:
 
     @property
     def generated(self) -> int:
-        return len(self.ids) - sum(reply.stop - reply.start for reply in self.observations)
+        """How many of its tokens the model wrote, which leaves out the observations."""
+        return len(self.ids) - sum(
+            observation.stop - observation.start for observation in self.observations
+        )
 
     @property
     def routed(self) -> int:
+        """How many tokens have their experts recorded."""
         return 0 if self.routes is None else len(self.routes)
 
     @property
@@ -112,6 +127,7 @@ class Rollout:
         return self.verdict is not None or self.error is not None
 
     def extend(self, generation: Generation) -> None:
+        """Appends an engine's new tokens. One without a finite log-prob is masked out."""
         self.finish = generation.finish
         count = len(generation.ids)
         if not count:
@@ -127,7 +143,7 @@ class Rollout:
         self.routes = routes if self.routes is None else np.concatenate([self.routes, routes])
 
     def add_observation(self, text: str, ids: Ids) -> None:
-        """Opens another turn. Its tokens are read but not trained on."""
+        """Appends an observation, whose tokens are read but not trained on, and opens a turn."""
         self.observations += (Observation(len(self.ids), len(self.ids) + len(ids), text),)
         zeros = np.zeros(len(ids), np.float32)
         self._append(ids, zeros, zeros.astype(np.bool_), self.versions[-1][0])
@@ -137,15 +153,22 @@ class Rollout:
         self.ids = np.concatenate([self.ids, ids])
         self.logprobs = np.concatenate([self.logprobs, logprobs])
         self.mask = np.concatenate([self.mask, mask])
-        is_same = self.versions and self.versions[-1][0] == version
-        self.versions.append((version, len(ids) + (self.versions.pop()[1] if is_same else 0)))
+        if self.versions and self.versions[-1][0] == version:
+            self.versions[-1] = (version, self.versions[-1][1] + len(ids))
+        else:
+            self.versions.append((version, len(ids)))
 
     def turns(self) -> list[Ids]:
-        """The model's own."""
-        cuts = [place for reply in self.observations for place in (reply.start, reply.stop)]
+        """Returns the token ids of each assistant turn, without the observations."""
+        cuts = [
+            place
+            for observation in self.observations
+            for place in (observation.start, observation.stop)
+        ]
         return np.split(self.ids, cuts)[::2]
 
     def token_versions(self) -> NDArray[np.int64]:
+        """Returns, for each token, the version of the weights that generated it."""
         runs = np.array(self.versions, np.int64).reshape(-1, 2)
         return np.repeat(runs[:, 0], runs[:, 1])
 
@@ -163,15 +186,16 @@ class Group:
         return sum(rollout.generated for rollout in self.rollouts)
 
     def age(self, version: int) -> int:
-        """That of its oldest token. Tokens still to come will be of the current version."""
+        """Returns its staleness: by how many versions its oldest token is behind `version`."""
         oldest = min((r.versions[0][0] for r in self.rollouts if r.versions), default=version)
         return version - oldest
 
     def verdicts(self) -> list[tuple[Rollout, Verdict]]:
+        """Returns the rollouts that have a verdict, each with it."""
         return [(r, r.verdict) for r in self.rollouts if r.verdict is not None]
 
     def reset(self) -> "Group":
-        """The same draw, with nothing generated."""
+        """Returns the same draw with nothing generated, to be made again with newer weights."""
         rollouts = [Rollout(r.seed, r.temperature, bonus=r.bonus) for r in self.rollouts]
         return Group(self.number, self.problem, rollouts)
 

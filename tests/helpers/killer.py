@@ -16,7 +16,7 @@ import threading
 import torch
 from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
-import xdapo.orchestrator.lifecycle  # noqa: F401
+import xdapo.orchestrator.loop  # noqa: F401
 from xdapo.cli import run_command
 from xdapo.engine.serving import ServingEngine
 from xdapo.judge.scorer import Scorer

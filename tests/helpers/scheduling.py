@@ -14,12 +14,13 @@ from xdapo.data.sampler import ProblemSampler
 from xdapo.engine.protocol import Sampling
 from xdapo.envs.agent_loop import SingleTurn
 from xdapo.orchestrator.buffer.replay import ReplayBuffer
+from xdapo.orchestrator.driver import RolloutDriver
 from xdapo.orchestrator.producer import Producer
 from xdapo.types import Fate, Finish, Generation, Verdict
 
 MAX_TOKENS = 60
 IDLE_TICKS = 500  # with no token and no batch for this long, it is a deadlock
-NO_JOURNAL = SimpleNamespace(admit=lambda *_: None, note=lambda *_: None)
+NO_JOURNAL = SimpleNamespace(record_group=lambda *_: None, record_progress=lambda *_: None)
 
 
 class ScriptedEngine:
@@ -108,7 +109,7 @@ class Simulation:
 
     def producer(self, journal):
         agent = SingleTurn(Sampling(MAX_TOKENS))
-        return Producer(self.buffer, self.engine, agent, self.judge, journal)
+        return Producer(self.buffer, self.engine, RolloutDriver(agent, self.judge), journal)
 
     async def loop(self):
         producer = self.producer(NO_JOURNAL)

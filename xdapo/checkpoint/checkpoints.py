@@ -8,7 +8,7 @@ from pathlib import Path
 from xdapo import config as c
 from xdapo.checkpoint.frames import FORMAT_VERSION, Record, check_format, frame, read_frames
 from xdapo.errors import InputError
-from xdapo.utils.disk import file_checksum, write_whole
+from xdapo.utils.disk import file_checksum, write_atomically
 
 _STATE = "state.msgpack"
 _READERS = 16
@@ -20,6 +20,8 @@ class DamageError(InputError):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint that has been checked: its folder, its header and its buffer's groups."""
+
     path: Path
     header: Record
     groups: list[Record]
@@ -30,12 +32,13 @@ class Checkpoint:
 
 
 def write_state(folder: Path, header: Record, groups: list[Record]) -> None:
+    """Writes the part of a checkpoint that is not tensors."""
     first = {"format_version": FORMAT_VERSION, "groups": len(groups), **header}
-    write_whole(folder / _STATE, map(frame, [first, *groups]))
+    write_atomically(folder / _STATE, map(frame, [first, *groups]))
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """Reads every byte of it."""
+    """Reads a checkpoint's state and checks every file's checksum, or raises DamageError."""
     header, *groups = [record for record, _ in read_frames(path / _STATE)] or [{}]
     check_format(header.get("format_version", 0), path)
     if header.get("groups") != len(groups):
@@ -65,11 +68,12 @@ def checkpoint_steps(run: Path) -> list[int]:
 
 
 def best_step(steps: Iterable[int], scores: Mapping[int, float]) -> int | None:
-    """The earliest, among equals."""
+    """Returns the one of `steps` with the highest score; among equals, the earliest."""
     return max(sorted(scores.keys() & set(steps)), key=scores.__getitem__, default=None)
 
 
 def steps_to_keep(steps: list[int], config: c.Checkpoint, scores: Mapping[int, float]) -> set[int]:
+    """Returns which checkpoints `keep_last`, `keep_every` and `keep_best` spare."""
     kept = set(steps[-config.keep_last :])
     if config.keep_every:
         kept.update(step for step in steps if step % config.keep_every == 0)

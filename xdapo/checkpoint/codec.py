@@ -14,16 +14,18 @@ _ARRAYS = {"ids": "<i4", "logprobs": "<f4", "mask": "?"}
 
 
 def encode_progress(rollout: Rollout, start: int = 0, routed: int = 0) -> Record:
-    """Its tokens from `start` on, its routes from `routed` on, and how it stands."""
+    """Encodes a rollout's tokens from `start` on, its routes from `routed` on, and its state."""
     verdict = rollout.verdict
     record: Record = {
         **{name: _view(getattr(rollout, name)[start:], kind) for name, kind in _ARRAYS.items()},
         "versions": list(rollout.versions),
         "finish": rollout.finish,
-        "verdict": verdict and vars(verdict) | {"parts": dict(verdict.parts)},
+        "verdict": vars(verdict) | {"parts": dict(verdict.parts)} if verdict else None,
         "error": rollout.error,
     }
-    if observations := [reply for reply in rollout.observations if reply.start >= start]:
+    if observations := [
+        observation for observation in rollout.observations if observation.start >= start
+    ]:
         record["replies"] = observations
     if rollout.routes is not None and len(routes := rollout.routes[routed:]):
         kind = f"<u{routes.itemsize}"
@@ -32,16 +34,18 @@ def encode_progress(rollout: Rollout, start: int = 0, routed: int = 0) -> Record
 
 
 def apply_progress(rollout: Rollout, record: Record) -> int:
-    """Returns how many generated tokens that added."""
+    """Adds an encoded part to a rollout, and returns how many generated tokens that added."""
     before = rollout.generated
     for name, kind in _ARRAYS.items():
         added = np.frombuffer(record[name], kind)
         setattr(rollout, name, np.concatenate([getattr(rollout, name), added]))
     rollout.versions = [(version, count) for version, count in record["versions"]]
-    rollout.finish = record["finish"] and Finish(record["finish"])
-    rollout.verdict = record["verdict"] and Verdict(**record["verdict"])
+    rollout.finish = Finish(record["finish"]) if record["finish"] else None
+    rollout.verdict = Verdict(**record["verdict"]) if record["verdict"] else None
     rollout.error = record["error"]
-    rollout.observations += tuple(Observation(*reply) for reply in record.get("replies", ()))
+    rollout.observations += tuple(
+        Observation(*observation) for observation in record.get("replies", ())
+    )
     if "routes" in record:
         kind, shape, values = record["routes"]
         rollout.add_routes(np.frombuffer(values, kind).reshape(shape))
@@ -49,7 +53,7 @@ def apply_progress(rollout: Rollout, record: Record) -> int:
 
 
 def encode_group(group: Group) -> Record:
-    """It shares the arrays, which are replaced but never changed, so it is cheap and stays true."""
+    """Encodes a group without copying its arrays, which are replaced but never changed."""
     problem = group.problem
     return {
         "number": group.number,
@@ -64,7 +68,7 @@ def encode_group(group: Group) -> Record:
 
 
 def decode_group(record: Record, problems: Mapping[str, Problem]) -> Group:
-    """The problem's other columns are not stored: they come from today's data, by its id."""
+    """Rebuilds a group. Its problem's other columns are not stored, and come from `problems`."""
     prompt = np.frombuffer(record["prompt"], "<i4").astype(np.int32)
     stored = {**record["problem"], "prompt": prompt}
     known = problems.get(stored["id"])

@@ -13,11 +13,11 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from xdapo import __version__
 from xdapo.checkpoint.frames import FORMAT_VERSION, Record, check_format
-from xdapo.config.loading import LoadedConfig
+from xdapo.config import Experiment
 from xdapo.errors import InputError
-from xdapo.utils.disk import remove, remove_scratch, write_whole, writing
+from xdapo.utils.disk import remove, remove_scratch, write_atomically, writing
+from xdapo.version import __version__
 
 _RESULTS = ("metrics.jsonl", "samples", "hf/*", "checkpoints/*", "journal/*")
 
@@ -25,15 +25,16 @@ log = logging.getLogger(__name__)
 
 
 class RunFolder:
-    def __init__(self, config: LoadedConfig) -> None:
-        experiment = config.experiment
+    """Reads and writes one run's folder. Only the process that has opened it may write."""
+
+    def __init__(self, experiment: Experiment) -> None:
         self.path = Path(experiment.work_dir or f"runs/{experiment.name}").expanduser()
-        self._config = config
+        self._experiment = experiment
         self._metrics = self.path / "metrics.jsonl"
         self.rows: list[Record] = []  # of metrics.jsonl, once the folder is open
 
     def stored_config(self) -> Record | None:
-        """That of a run to go on with, if there is one. Any other contents of worth are refused."""
+        """Returns the config.json of a run to resume, or None. Others' results are refused."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"the run folder {self.path} is a file")
         path, advice = self.path / "config.json", "set WORK_DIR to a new folder, or move this one"
@@ -57,7 +58,7 @@ class RunFolder:
         return None
 
     def size_so_far(self) -> str | None:
-        """Full or small, if the folder holds a step of a config that has both."""
+        """Returns "full" or "small", if the folder holds a step of a config that has both sizes."""
         with suppress(InputError):
             stored = self.stored_config()
             if stored and stored["size"] and any(row["step"] for row in self._read_rows()[0]):
@@ -65,6 +66,7 @@ class RunFolder:
         return None
 
     def open(self) -> None:
+        """Creates and locks the folder, and reads its metrics."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = (self.path / ".lock").open("w")
@@ -84,11 +86,10 @@ class RunFolder:
         self._lock.close()
 
     def _read_rows(self) -> tuple[list[Record], bool]:
-        """And whether a torn line follows them."""
+        """Returns the rows of metrics.jsonl, and whether a torn line follows them."""
         try:
-            *lines, rest = (self._metrics.read_bytes() if self._metrics.exists() else b"").split(
-                b"\n"
-            )
+            content = self._metrics.read_bytes() if self._metrics.exists() else b""
+            *lines, rest = content.split(b"\n")
             rows = [json.loads(line) for line in lines if line.strip()]
             if not all(isinstance(row["step"], int) for row in rows):
                 raise ValueError("a step is no integer")
@@ -100,16 +101,19 @@ class RunFolder:
         return int(self.rows[-1]["step"]) if self.rows else 0
 
     def write_config(self, settings: Record) -> None:
+        """Writes config.json, and clears away what a killed launch left half written."""
         for name in (".", "samples", "hf", "checkpoints"):
             remove_scratch(self.path / name)
         resolved = {
             "format_version": FORMAT_VERSION,
-            "size": self._config.size,
-            "overrides": self._config.overrides,
+            "size": self._experiment._size,
+            "overrides": self._experiment._overrides,
             "versions": {"xdapo": __version__} | {n: version(n) for n in ("torch", "transformers")},
             **settings,
         }
-        write_whole(self.path / "config.json", [json.dumps(resolved, indent=2).encode() + b"\n"])
+        write_atomically(
+            self.path / "config.json", [json.dumps(resolved, indent=2).encode() + b"\n"]
+        )
         with writing(self.path):
             (self.path / "samples").mkdir(exist_ok=True)
             self._metrics.touch()
@@ -135,17 +139,23 @@ class RunFolder:
         return added
 
     def _write_rows(self, rows: list[Record]) -> None:
-        write_whole(self._metrics, map(_line, rows))
+        write_atomically(self._metrics, map(_line, rows))
         self.rows, self._is_torn = rows, False
 
     def write_samples(self, name: str, rows: Iterable[Record]) -> None:
-        write_whole(self.path / name, map(_line, rows))
+        write_atomically(self.path / name, map(_line, rows))
 
     def export_path(self, name: str) -> Path:
         return self.path / "hf" / name
 
-    def reopen_final(self, step: int) -> None:
-        """The run goes on, so what was its final model is only that step's."""
+    def exports_by_step(self) -> dict[int, Path]:
+        """Returns the exported models of a finished run."""
+        named = {path.name.removeprefix("step-"): path for path in self.path.glob("hf/step-*")}
+        exports = {int(name): path for name, path in named.items() if name.isdecimal()}
+        return exports | {self.last_step(): self.export_path("final")}
+
+    def rename_final_export(self, step: int) -> None:
+        """Renames hf/final after its step, because the run is being extended."""
         final, numbered = self.export_path("final"), self.export_path(f"step-{step}")
         with writing(numbered):
             if numbered.exists():
@@ -153,14 +163,15 @@ class RunFolder:
             elif final.exists():
                 final.rename(numbered)
 
-    def forget_false_start(self) -> None:
+    def discard_step_zero(self) -> None:
+        """Removes the results of a launch that finished no step, so that another starts anew."""
         with writing(self.path):
             for path in (sample_file("step", 1), sample_file("eval", 0), self._metrics.name):
                 (self.path / path).unlink(missing_ok=True)
         self.rows, self._is_torn = [], False
 
     def rewind(self, step: int, moved: list[Path], copied: list[Path]) -> Path:
-        """Puts these, and all results of later steps, in a new folder, which it returns."""
+        """Sets aside `moved`, copies of `copied` and all results after `step`. Returns where."""
         results = [*self.path.glob("samples/*.jsonl"), *self.path.glob("hf/step-*")]
         numbers = {path: re.fullmatch(r"\w+-(\d+)", path.stem) for path in results}
         later = [path for path, number in numbers.items() if number and int(number[1]) > step]

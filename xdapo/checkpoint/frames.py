@@ -19,12 +19,13 @@ _TEXT = {"unicode_errors": "surrogatepass"}  # a judger may return any string
 
 
 def frame(record: Record) -> bytes:
+    """Returns a record's bytes, as they are written to disk."""
     payload: bytes = msgpack.packb(record, **_TEXT)
     return _PREFIX.pack(len(payload), zlib.crc32(payload)) + payload
 
 
 def read_frames(path: Path) -> Iterator[tuple[Record, int]]:
-    """Each record and where it ends, up to the first one that is torn or damaged."""
+    """Yields each record and the offset of its end, up to the first that is torn or damaged."""
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -42,6 +43,7 @@ def read_frames(path: Path) -> Iterator[tuple[Record, int]]:
 
 
 def check_format(version: int, path: Path) -> None:
+    """Refuses a file that a later release wrote."""
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {version}, and this release reads up to "

@@ -5,24 +5,35 @@ what an old journal means.
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
-from xdapo.checkpoint.codec import apply_progress, decode_group, encode_group, encode_progress
+from xdapo.checkpoint.codec import encode_group, encode_progress
 from xdapo.checkpoint.frames import FORMAT_VERSION, Record, check_format, frame, read_frames
 from xdapo.errors import RunError
-from xdapo.orchestrator.buffer.replay import ReplayBuffer
-from xdapo.types import Group, Problem, Rollout
+from xdapo.types import Group, Rollout
 from xdapo.utils.disk import writing
 
-Progress = tuple[int, int, bool, bool]  # tokens, routes, and whether it is finished and judged
+
+class Progress(NamedTuple):
+    """How much of a rollout the journal holds."""
+
+    tokens: int = 0
+    routes: int = 0
+    is_finished: bool = False
+    is_judged: bool = False
+
+    @classmethod
+    def of(cls, rollout: Rollout) -> Self:
+        return cls(len(rollout.ids), rollout.routed, rollout.finish is not None, rollout.is_judged)
 
 
 @dataclass(frozen=True)
 class Segment:
-    """One step's file, as far as it is whole."""
+    """One step's file of the journal, up to its last whole record."""
 
     step: int
     path: Path
@@ -33,11 +44,13 @@ class Segment:
 
 
 class Journal:
+    """Appends records to the current step's segment, and lists the segments on disk."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._descriptor: int | None = None
         self._failure: RunError | None = None
-        self._noted: WeakKeyDictionary[Rollout, Progress] = WeakKeyDictionary()
+        self._recorded: WeakKeyDictionary[Rollout, Progress] = WeakKeyDictionary()
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}.msgpack"
@@ -47,10 +60,12 @@ class Journal:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def segments_after(self, step: int) -> list[Segment]:
-        """The unbroken run of finished steps from there, and then perhaps an unfinished one."""
+        """Returns the unbroken run of finished steps after `step`, and one unfinished at most."""
         segments: list[Segment] = []
         while not segments or segments[-1].is_finished:
-            frames = read_frames(path := self.path(step := step + 1))
+            step += 1
+            path = self.path(step)
+            frames = read_frames(path)
             if not (first := next(frames, None)):
                 break
             (header, size), kind, drawn = first, "header", 0
@@ -61,10 +76,12 @@ class Journal:
         return segments
 
     def begin(self, step: int, header: Record) -> None:
+        """Starts a step's segment, in place of any that is there."""
         self._open(step, size=0)
         self.append({"kind": "header", "format_version": FORMAT_VERSION, "step": step, **header})
 
-    def go_on(self, segment: Segment) -> None:
+    def reopen(self, segment: Segment) -> None:
+        """Goes on with an unfinished segment, after cutting off a torn record."""
         self._open(segment.step, segment.size)
 
     def _open(self, step: int, size: int) -> None:
@@ -76,7 +93,7 @@ class Journal:
             os.ftruncate(self._descriptor, size)
 
     def append(self, record: Record) -> None:
-        """Unbuffered, so it outlives the process. Nothing is ever added behind a torn record."""
+        """Writes a record unbuffered, so that it outlives a kill. None follows a torn one."""
         if self._failure or self._descriptor is None:
             raise self._failure or RunError(f"{self._path} is not open")
         rest = memoryview(frame(record))
@@ -88,40 +105,28 @@ class Journal:
             self._failure = error
             raise
 
-    def admit(self, group: Group) -> None:
+    def record_group(self, group: Group) -> None:
         self.append({"kind": "group", **encode_group(group)})
 
-    def note(self, group: Group, rollout: Rollout) -> None:
+    def record_progress(self, group: Group, rollout: Rollout) -> None:
         """Appends what is new about the rollout, if anything is."""
-        noted = self._noted.get(rollout, (0, 0, False, False))
-        if (now := _progress(rollout)) != noted:
+        recorded = self._recorded.get(rollout, Progress())
+        if (now := Progress.of(rollout)) != recorded:
             place = {"group": group.number, "sibling": group.rollouts.index(rollout)}
-            self.append({"kind": "rollout", **place, **encode_progress(rollout, *noted[:2])})
-            self._noted[rollout] = now
+            self.append(
+                {
+                    "kind": "rollout",
+                    **place,
+                    **encode_progress(rollout, recorded.tokens, recorded.routes),
+                }
+            )
+            self._recorded[rollout] = now
 
-    def already_holds(self, groups: Iterable[Group]) -> None:
-        self._noted.update((r, _progress(r)) for group in groups for r in group.rollouts)
+    def mark_recorded(self, groups: Iterable[Group]) -> None:
+        """Notes that what these recovered groups hold so far needs no record."""
+        self._recorded.update((r, Progress.of(r)) for group in groups for r in group.rollouts)
 
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
-
-
-def _progress(rollout: Rollout) -> Progress:
-    return len(rollout.ids), rollout.routed, rollout.finish is not None, rollout.is_judged
-
-
-def follow(
-    segment: Segment, buffer: ReplayBuffer, problems: Mapping[str, Problem]
-) -> tuple[dict[int, Group], Record]:
-    """Adds the page's groups and tokens to the buffer. Returns all groups, and the last record."""
-    groups = {group.number: group for group in buffer.pending()}
-    for record, _ in read_frames(segment.path):
-        if record["kind"] == "group":
-            group = groups[record["number"]] = decode_group(record, problems)
-            buffer.reopen(group)
-        elif record["kind"] == "rollout":
-            rollout = groups[record["group"]].rollouts[record["sibling"]]
-            buffer.ledger.generated += apply_progress(rollout, record)
-    return groups, record

@@ -18,13 +18,14 @@ from xdapo.checkpoint.journal import Journal, Segment
 from xdapo.checkpoint.settings import Change, Settings
 from xdapo.config import Experiment
 from xdapo.errors import InputError
-from xdapo.orchestrator.setup import Plan
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ResumePoint:
+    """Where a launch starts: a checkpoint, if there is one, and the journal after it."""
+
     settings: Settings
     checkpoint: Checkpoint | None  # None: the model's own weights
     segments: list[Segment]  # what the journal holds after that
@@ -40,7 +41,7 @@ class ResumePoint:
 
     @property
     def last_settings(self) -> Record:
-        """Those under which the rollouts in the buffer were made."""
+        """The settings under which the rollouts in the recovered buffer were made."""
         headers = [item.header for item in (self.checkpoint, *self.segments) if item]
         return json.loads(headers[-1]["settings"]) if headers else self.settings.record
 
@@ -52,44 +53,52 @@ def saved_steps(run: Path) -> int:
 
 
 def find_resume_point(
-    folder: RunFolder, plan: Plan, accept: bool, replay: bool
+    folder: RunFolder,
+    experiment: Experiment,
+    settings: Settings,
+    *,
+    total_draws: int | None,
+    accept_changes: bool,
+    replay: bool,
 ) -> ResumePoint | None:
-    """None if the run is finished."""
-    experiment, settings = plan.experiment, Settings(plan.requested, plan.data_digest, plan.train)
+    """Returns where this launch starts, or None if the folder's run is finished.
+
+    `total_draws` is how many problems the experiment's epochs hold, if it counts in epochs.
+    """
     journal, stored = Journal(folder.path / "journal"), folder.stored_config()
     reached = max(folder.last_step(), saved_steps(folder.path))
     changes = settings.changes_since(stored) if stored else []
     fields = {change.field for change in changes}
     if reached:
-        _check_changes(changes, experiment, folder.path, accept)
+        _check_changes(changes, experiment, folder.path, accept_changes)
         if folder.export_path("final").exists() and not fields & {"steps", "epochs"}:
             log.info("the run finished at step %d; more steps or epochs would extend it", reached)
             return None
     # With no step finished there is no run to protect, and other settings just start again.
     is_reusable = reached or (stored and not any(c.alters_learning for c in changes))
     checkpoint = _newest_whole(folder.path)
-    is_foreign = not checkpoint and experiment.checkpoint.start_from is not None
-    if is_foreign:
+    is_from_other_run = not checkpoint and experiment.checkpoint.start_from is not None
+    if is_from_other_run:
         checkpoint = _fork_point(Path(experiment.checkpoint.start_from or "").expanduser())
     base = checkpoint.step if checkpoint else 0
     segments = journal.segments_after(base) if replay and is_reusable else []
-    start = ResumePoint(settings, checkpoint, segments, is_fork=is_foreign and not segments)
+    point = ResumePoint(settings, checkpoint, segments, is_fork=is_from_other_run and not segments)
     if replay and reached > base and not journal.path(base + 1).exists():
         raise InputError(
             f"the run had reached step {reached}, but its newest whole checkpoint is of step "
             f"{base} and the journal from there is gone. --no-replay goes back to that step"
         )
-    _check_replay(start, experiment)
-    _check_length(start, plan)
+    _check_replay(point, experiment)
+    _check_length(point, experiment, total_draws)
     if checkpoint:
         _check_model(checkpoint, settings, experiment)
 
-    folder.reopen_final(reached)
-    _set_aside_the_rest(folder, journal, start, reached)
+    folder.rename_final_export(reached)
+    _set_aside_later_results(folder, journal, point, reached)
     if not reached and (changes or not stored):
-        folder.forget_false_start()
+        folder.discard_step_zero()
     folder.write_config(settings.record)
-    return start
+    return point
 
 
 def _check_changes(changes: list[Change], experiment: Experiment, run: Path, accept: bool) -> None:
@@ -106,6 +115,7 @@ def _check_changes(changes: list[Change], experiment: Experiment, run: Path, acc
 
 
 def _newest_whole(run: Path) -> Checkpoint | None:
+    """Returns the run's newest checkpoint that is not damaged."""
     for step in reversed(checkpoint_steps(run)):
         try:
             log.info("checking %s", checkpoint_path(run, step))
@@ -116,6 +126,7 @@ def _newest_whole(run: Path) -> Checkpoint | None:
 
 
 def _fork_point(path: Path) -> Checkpoint:
+    """Opens the checkpoint of another run that `checkpoint.start_from` names."""
     if steps := checkpoint_steps(path):
         choices = ", ".join(str(checkpoint_path(path, step)) for step in steps)
         raise InputError(f"checkpoint.start_from names a run: choose one of {choices}")
@@ -128,6 +139,7 @@ def _fork_point(path: Path) -> Checkpoint:
 
 
 def _check_model(checkpoint: Checkpoint, settings: Settings, experiment: Experiment) -> None:
+    """Refuses a checkpoint with other LoRA settings, and warns of one from another model."""
     for change in settings.changes_since(json.loads(checkpoint.header["settings"])):
         if change.field.startswith("model.lora") and change.alters_learning:
             raise InputError(
@@ -143,62 +155,71 @@ def _check_model(checkpoint: Checkpoint, settings: Settings, experiment: Experim
             log.warning("%s was made from %s; %s %s", checkpoint.path, change.old, change.new, use)
 
 
-def _check_replay(start: ResumePoint, experiment: Experiment) -> None:
+def _check_replay(point: ResumePoint, experiment: Experiment) -> None:
+    """Refuses to replay a step under settings that would train it differently."""
     loss, lora = experiment.loss, experiment.model.lora
     also_read = {  # by the trainer, under these settings alone
-        "seed": lora and not start.checkpoint,
+        "seed": lora and not point.checkpoint,
         "trainer.lr": loss.critic,
         "sampler.max_tokens": loss.type == "dr_grpo",
     }
     needs_base = lora or loss.kl_coef
-    for segment in start.finished_segments:
-        changes = start.settings.changes_since(json.loads(segment.header["settings"]))
+    for segment in point.finished_segments:
+        changes = point.settings.changes_since(json.loads(segment.header["settings"]))
         fields = [c.field for c in changes if c.alters_replay or also_read.get(c.field)]
-        if start.checkpoint and "model.path" in fields and not needs_base:  # it is not used
+        if point.checkpoint and "model.path" in fields and not needs_base:  # it is not used
             fields.remove("model.path")
         if fields:
-            last = json.loads(start.finished_segments[-1].header["settings"])
-            has_way = any(change.field in fields for change in start.settings.changes_since(last))
-            way = f"First run with the old values and steps={start.step}, for a checkpoint. Or: "
+            last = json.loads(point.finished_segments[-1].header["settings"])
+            way = ""
+            if any(change.field in fields for change in point.settings.changes_since(last)):
+                way = (
+                    f"First run with the old values and steps={point.step}, for a checkpoint. Or: "
+                )
             raise InputError(
                 f"step {segment.step} is only in the journal, and replaying it needs its own "
-                f"{', '.join(fields)}. {way * has_way}--no-replay gives the journal's steps up"
+                f"{', '.join(fields)}. {way}--no-replay gives the journal's steps up"
             )
 
 
-def _check_length(start: ResumePoint, plan: Plan) -> None:
-    steps, epochs = plan.experiment.steps, plan.experiment.epochs
-    if steps and steps < start.step + start.is_fork:
-        raise InputError(f"steps is {steps}, but {start.step} are done already: it counts them too")
-    if epochs and start.settings.has_problems_of(start.last_settings):
-        drawn = [start.checkpoint.header["buffer"]["drawn"]] if start.checkpoint else []
-        if max([0, *drawn, *(segment.drawn for segment in start.segments)]) > (
-            plan.sampler().remaining or 0
-        ):
+def _check_length(point: ResumePoint, experiment: Experiment, total_draws: int | None) -> None:
+    """Refuses a number of steps or epochs that the run is already past."""
+    steps, epochs = experiment.steps, experiment.epochs
+    if steps and (steps < point.step or (point.is_fork and steps == point.step)):
+        raise InputError(f"steps is {steps}, but {point.step} are done already: it counts them too")
+    if epochs and point.settings.has_problems_of(point.last_settings):
+        drawn = [segment.drawn for segment in point.segments]
+        if point.checkpoint:
+            drawn.append(point.checkpoint.header["buffer"]["drawn"])
+        if max(drawn, default=0) > (total_draws or 0):
             raise InputError(f"epochs is {epochs}, but the run is past that: it counts them all")
 
 
-def _set_aside_the_rest(
-    folder: RunFolder, journal: Journal, start: ResumePoint, reached: int
+def _set_aside_later_results(
+    folder: RunFolder, journal: Journal, point: ResumePoint, reached: int
 ) -> None:
-    """Whatever lies beyond the start would be mistaken for the run's own future."""
+    """Moves what lies beyond the resume point to abandoned/, or it would pass for new results."""
     base, last = (
-        start.step - len(start.finished_segments),
-        start.segments[-1] if start.segments else None,
+        point.step - len(point.finished_segments),
+        point.segments[-1] if point.segments else None,
     )
     used = last.step if last else base
     if last and (extra := last.path.stat().st_size - last.size):
         log.warning("the last %d bytes of %s are torn or damaged", extra, last.path)
-    own = [checkpoint_path(folder.path, step).absolute() for step in checkpoint_steps(folder.path)]
-    chosen = start.checkpoint.path if start.checkpoint else None
-    unused = own[own.index(chosen) + 1 :] if chosen in own else own  # all were found damaged
+    saved = [
+        checkpoint_path(folder.path, step).absolute() for step in checkpoint_steps(folder.path)
+    ]
+    chosen = point.checkpoint.path if point.checkpoint else None
+    unused = (
+        saved[saved.index(chosen) + 1 :] if chosen in saved else saved
+    )  # all were found damaged
     segments = [journal.path(step) for step in journal.steps() if step > used]
     if not reached:
         for path in segments:
             path.unlink()
-    elif unused or start.step < reached or (segments and not last):
-        if start.step < reached:
-            log.warning("the run goes back from step %d to step %d", reached, start.step)
+    elif unused or point.step < reached or (segments and not last):
+        if point.step < reached:
+            log.warning("the run goes back from step %d to step %d", reached, point.step)
         copied = [last.path] if last and not last.is_finished else []
-        aside = folder.rewind(start.step, [*unused, *segments], copied)
+        aside = folder.rewind(point.step, [*unused, *segments], copied)
         log.warning("what cannot be used is now in %s", aside)

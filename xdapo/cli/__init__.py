@@ -1,4 +1,4 @@
-"""The command line: argument handling and exit statuses."""
+"""The command line: arguments, signals and exit statuses. Each command has a module here."""
 
 import argparse
 import os
@@ -10,9 +10,11 @@ from contextlib import suppress
 from typing import NoReturn
 
 from xdapo.cli import check, dashboard, data, doctor, evaluate, init, judge, simulate, train
-from xdapo.errors import SignalError, XdapoError
+from xdapo.errors import InputError, XdapoError
 from xdapo.monitor.console import say, show_notices
+from xdapo.utils.process import prefer_huge_pages
 
+_FAILED, _BAD_INPUT, _STOPPED = 1, 2, 75  # exit statuses
 _COMMANDS = {
     "train": train,
     "eval": evaluate,
@@ -37,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def run_command(argv: Sequence[str]) -> int:
-    """Returns the exit status."""
+    """Runs one command, and returns its exit status."""
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest:  # argparse does not take overrides that follow a flag
@@ -49,26 +51,37 @@ def run_command(argv: Sequence[str]) -> int:
         arguments.command(arguments)
     except XdapoError as error:
         say(f"xdapo: {error}", style="red")
-        return error.exit_status
+        return _BAD_INPUT if isinstance(error, InputError) else _FAILED
     except KeyboardInterrupt:
         say("xdapo: stopped by a signal")
-        return SignalError.exit_status
+        return _STOPPED
     return 0
 
 
-def prefer_huge_pages() -> None:
-    """Spares CPU training most of its page faults. Torch reads it at its first allocation."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+def _interrupt_on_signals() -> None:
+    """Makes a first SIGINT, SIGTERM or SIGHUP act as Ctrl-C, and a second one kill the process."""
+    second_time = {signal.SIGINT: signal.SIG_DFL, signal.SIGTERM: signal.SIG_DFL}
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        second_time[signal.SIGHUP] = signal.SIG_IGN  # a closing terminal sends it twice
+
+    def interrupt(*_: object) -> NoReturn:
+        for number, action in second_time.items():
+            signal.signal(number, action)
+        raise KeyboardInterrupt
+
+    for number in second_time:
+        signal.signal(number, interrupt)
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Runs the command that the arguments name, and exits the process."""
     prefer_huge_pages()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _interrupt_on_signals()
     try:
         status = run_command(sys.argv[1:] if argv is None else argv)
     except Exception:
         traceback.print_exc()
-        status = 1
+        status = _FAILED
     if status == 0:
         sys.exit(0)
     # A thread may still be inside torch, where the interpreter's own shutdown would hang or abort.

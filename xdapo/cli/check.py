@@ -24,16 +24,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     gpu = None if arguments.gpu_gb is None else _gpu(arguments.gpu_gb)
-    config = load(arguments, ("full", "--gpu-gb is given") if gpu else None)
+    experiment = load(arguments, ("full", "--gpu-gb is given") if gpu else None)
+    # Only now, since torch is slow to import and a bad config should be told first.
     from xdapo.cli.check_report import as_text, make_report
-    from xdapo.orchestrator.setup import make_plan
+    from xdapo.orchestrator.setup import check_fits_memory, prepare
 
     if arguments.download:  # first: a machine with a network often lacks the run's devices
-        _download(config.experiment)
-    plan = make_plan(config.experiment, gpu=gpu)
-    report = make_report(plan)
+        _download(experiment)
+    spec, task = prepare(experiment, gpu=gpu)
+    report = make_report(experiment, spec, task.corpus)
     print(json.dumps(report) if arguments.json else as_text(report), flush=True)
-    plan.check_memory(may_refuse=bool(gpu))
+    check_fits_memory(experiment, spec, may_refuse=bool(gpu))
 
 
 def _gpu(text: str) -> Gpu:
@@ -50,7 +51,7 @@ def _download(experiment: Experiment) -> None:
     from xdapo.model.source import download
 
     data = experiment.data
-    named = [source for own in experiment.eval_sets.values() for source in data.listed(own.data)]
+    named = [source for item in experiment.eval_sets.values() for source in data.listed(item.data)]
     for sources, held_out in ((data.sources("train"), False), (data.sources("eval") + named, True)):
         for source in filter(is_on_hub, sources):
             locate(source, held_out=held_out)

@@ -1,17 +1,19 @@
-"""What `xdapo check` reports about a plan, as one JSON object or as text."""
+"""What `xdapo check` reports about a run, as one JSON object or as text."""
 
 import logging
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from xdapo.config import Experiment
 from xdapo.config.paper import differences
 from xdapo.data.corpus import Corpus
 from xdapo.data.overlap import near_copies
 from xdapo.data.problems import LoadedSource
 from xdapo.memory.auto import chosen_settings
-from xdapo.memory.estimate import MemoryEstimate, in_gb
-from xdapo.orchestrator.setup import Plan
+from xdapo.memory.estimate import MemoryEstimate, estimate_memory, in_gb
+from xdapo.orchestrator.setup import memory_inputs
+from xdapo.resources.spec import RuntimeSpec
 
 Report = dict[str, Any]
 
@@ -33,20 +35,31 @@ _LABELS = {
 log = logging.getLogger(__name__)
 
 
-def make_report(plan: Plan) -> Report:
+def make_report(requested: Experiment, spec: RuntimeSpec, corpus: Corpus) -> Report:
+    """Returns the report. `requested` is the experiment before memory settled any of its fields."""
+    experiment, placement = spec.experiment, spec.placement
     return {
-        **plan.summary(),
-        "data_digest": plan.data_digest,
-        "sources": list(_sources(plan.corpus)),
-        "memory_estimate": _memory(plan.estimate_memory()),
-        "chosen_settings": chosen_settings(plan.requested, plan.experiment),
-        "differences_from_paper": differences(plan.experiment),
+        "model": spec.model.path,
+        "device": spec.hardware.device.type,
+        "dtype": str(spec.hardware.dtype).removeprefix("torch."),
+        "engine": experiment.engine.kind,
+        "nodes": placement.nodes,
+        "ranks": placement.trainers,
+        "engines": len(placement.engines),
+        "train_problems": len(corpus.train),
+        "eval_problems": len(corpus.held_out),
+        "data_digest": corpus.digest,
+        "sources": list(_sources(corpus)),
+        "memory_estimate": _memory(estimate_memory(experiment, memory_inputs(spec))),
+        "chosen_settings": chosen_settings(requested, experiment),
+        "differences_from_paper": differences(experiment),
     }
 
 
 def _sources(corpus: Corpus) -> Iterator[Report]:
-    readings = corpus.training + corpus.evaluation
-    questions = {key: text for reading in readings for key, text in reading.questions.items()}
+    """Yields the report of each source, and warns of evaluation problems that are trained on."""
+    sources = corpus.training + corpus.evaluation
+    questions = {key: text for loaded in sources for key, text in loaded.questions.items()}
     trained, evaluated = near_copies(
         {problem.id: questions[problem.id] for problem in corpus.train},
         {problem.id: questions[problem.id] for problem in corpus.held_out},
@@ -58,25 +71,25 @@ def _sources(corpus: Corpus) -> Iterator[Report]:
             questions[min(evaluated)],
         )
     near = trained | evaluated
-    weights = [reading.source.weight or len(reading.problems) for reading in corpus.training]
-    for reading, weight in zip(corpus.training, weights, strict=True):
-        share = round(weight / sum(weights), 6)
-        yield _source(reading, "train", near, corpus.formatless) | {"share": share}
-    for reading in corpus.evaluation:
-        yield _source(reading, "eval", near, corpus.formatless)
+    weights = [loaded.source.weight or len(loaded.problems) for loaded in corpus.training]
+    for loaded, weight in zip(corpus.training, weights, strict=True):
+        fraction = round(weight / sum(weights), 6)
+        yield _source(loaded, "train", near, corpus.ids_without_format) | {"share": fraction}
+    for loaded in corpus.evaluation:
+        yield _source(loaded, "eval", near, corpus.ids_without_format)
 
 
-def _source(reading: LoadedSource, use: str, near: set[str], formatless: set[str]) -> Report:
-    ids = {problem.id for problem in reading.problems}
+def _source(loaded: LoadedSource, use: str, near: set[str], ids_without_format: set[str]) -> Report:
+    ids = {problem.id for problem in loaded.problems}
     return {
-        "source": reading.source.name,
+        "source": loaded.source.name,
         "use": use,
-        "question_columns": list(dict.fromkeys(name for name, _ in reading.columns)),
-        "answer_columns": list(dict.fromkeys(name for _, name in reading.columns if name)),
-        **asdict(reading.counts),
+        "question_columns": list(dict.fromkeys(name for name, _ in loaded.columns)),
+        "answer_columns": list(dict.fromkeys(name for _, name in loaded.columns if name)),
+        **asdict(loaded.counts),
         "problems": len(ids),
         "near_overlap": len(ids & near),
-        "no_answer_format": len(ids & formatless),
+        "no_answer_format": len(ids & ids_without_format),
     }
 
 
@@ -89,7 +102,7 @@ def _memory(estimate: MemoryEstimate) -> Report:
         "generating_parts_gb": {name: in_gb(size) for name, size in estimate.generating.items()},
         "full_cache_gb": in_gb(estimate.full_cache),
         "host_gb": in_gb(estimate.host),
-        "available_gb": estimate.available and in_gb(estimate.available),
+        "available_gb": in_gb(estimate.available) if estimate.available else None,
         "fits": estimate.fits,
     }
 
@@ -120,5 +133,5 @@ def as_text(report: Report) -> str:
         lines.append(f"  chosen: {field}={str(value).lower()}")
     changes = report["differences_from_paper"]
     lines += ["", f"differences from the DAPO paper, data aside: {len(changes) or 'none'}"]
-    lines += [f"  {key}: {own['here']} (paper: {own['paper']})" for key, own in changes.items()]
+    lines += [f"  {key}: {pair['here']} (paper: {pair['paper']})" for key, pair in changes.items()]
     return "\n".join(lines)

@@ -1,20 +1,18 @@
 """What several commands share: a config with its overrides, and JSON lines as output."""
 
 import json
-import logging
 import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from xdapo.checkpoint.folder import RunFolder
-from xdapo.config.loading import LoadedConfig, load_config
-
-log = logging.getLogger(__name__)
+from xdapo.api import load_config
+from xdapo.config import Experiment
+from xdapo.config.loading import load_experiment
+from xdapo.monitor.console import show_config
 
 
 def add_config_arguments(parser: ArgumentParser) -> None:
@@ -24,25 +22,13 @@ def add_config_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def load(arguments: Namespace, usual_size: tuple[str, str] | None = None) -> LoadedConfig:
-    """`usual_size` is the one to take where SIZE is not set, and why."""
-
-    def in_size(size: str, why: str) -> LoadedConfig:
-        config = load_config(arguments.config, arguments.overrides, size)
-        return replace(config, size=f"{size} size, because {why}") if config.size else config
-
-    is_open = not os.environ.get("SIZE")
-    if usual_size and is_open:  # at once: the overrides may be invalid for the other size
-        config = in_size(*usual_size)
-    else:
-        config = load_config(arguments.config, arguments.overrides)
-        size = RunFolder(config).size_so_far() if config.size and is_open else None
-        if size and not str(config.size).startswith(size):  # as on a machine that now has no GPU
-            config = in_size(size, "the run began with it")
-    log.info("%s%s", config.experiment.name, f": {config.size}" if config.size else "")
-    for override in config.overrides:
-        log.info("override: %s", override)
-    return config
+def load(arguments: Namespace, usual_size: tuple[str, str] | None = None) -> Experiment:
+    """Loads the command's config. `usual_size` is the size to take if SIZE is unset, and why."""
+    if not usual_size or os.environ.get("SIZE"):
+        return load_config(arguments.config, *arguments.overrides)
+    experiment = load_experiment(arguments.config, arguments.overrides, *usual_size)
+    show_config(experiment)
+    return experiment
 
 
 def print_line(row: dict[str, Any]) -> None:
@@ -51,7 +37,7 @@ def print_line(row: dict[str, Any]) -> None:
 
 @contextmanager
 def until_the_reader_leaves() -> Iterator[None]:
-    """As in `xdapo data FILE | head`."""
+    """Ends the block quietly when its output is closed, as in `xdapo data FILE | head`."""
     try:
         yield
         sys.stdout.flush()

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from xdapo.cli.common import print_line, until_the_reader_leaves
 from xdapo.config import Data, Source
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 from xdapo.config.messages import explain
 from xdapo.data.problems import read_problems
 from xdapo.errors import InputError
@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    experiment = load_config(arguments.config).experiment if arguments.config else None
+    experiment = load_experiment(arguments.config) if arguments.config else None
     data = experiment.data if experiment else Data()
     source, held_out = _source(arguments, data)
     problems = read_problems(source, data, held_out=held_out)

@@ -4,6 +4,7 @@ import logging
 import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from string import Template
 
 from xdapo.errors import InputError
 
@@ -15,12 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    package, target = Path(__file__).parent.parent, arguments.file
-    packaged = package / "config" / "starter.py.txt"  # a wheel's copy of the checkout's config
-    source = packaged if packaged.exists() else package.parent / "configs" / "dapo_math_async.py"
-    name = re.sub(r"\W", "_", target.stem)
-    parts = source.read_text().split("configs/dapo_math_async.py")
-    text = target.name.join(part.replace("dapo_math_async", name) for part in parts)
+    target = arguments.file
+    starter = Path(__file__).with_name("starter.py.txt").read_text()
+    text = Template(starter).substitute(name=re.sub(r"\W", "_", target.stem), file=target.name)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("x", encoding="utf-8") as file:

@@ -14,11 +14,11 @@ from typing import TextIO
 
 from xdapo.cli.common import until_the_reader_leaves
 from xdapo.config import MathJudger, Source
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 from xdapo.data.files import naming_file_in_errors, read_rows
 from xdapo.data.golds import gold_text
 from xdapo.data.rows import Row, RowError
-from xdapo.data.shapes import Shape
+from xdapo.data.shapes import RowParser
 from xdapo.errors import InputError, describe
 from xdapo.judge.judgers import build_judger
 from xdapo.judge.protocol import Judger
@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> None:
     results = sys.stdout
     # Whatever a config or its judger prints is not a result.
     with until_the_reader_leaves(), redirect_stdout(sys.stderr):
-        config = load_config(arguments.config).experiment.judger if arguments.config else None
+        config = load_experiment(arguments.config).judger if arguments.config else None
         asyncio.run(_judge_file(arguments.file, build_judger(config or MathJudger()), results))
 
 
@@ -114,7 +114,7 @@ def _read_cases(path: Path, judger: Judger) -> Iterator[tuple[str, Problem]]:
     unreadable: list[int] = []
     source = Source(path, question_column="response", answer_column="gold")
     with naming_file_in_errors(str(path)):
-        for number, row in read_rows(path, source, Shape(source), with_repeats=True):
+        for number, row in read_rows(path, source, RowParser(source), with_repeats=True):
             assert row is not None
             try:
                 response, problem = _parse_case(number, row)

@@ -50,7 +50,7 @@ def run(arguments: Namespace) -> None:
     else:
         costs, workload = Costs(), long_tailed()
         usual_size = "full", "the default costs are a cluster's"
-    experiment = load(arguments, usual_size).experiment
+    experiment = load(arguments, usual_size)
     if workload.cut_at and experiment.sampler.max_tokens > workload.cut_at:
         log.warning("that run cut responses off at %d tokens, so none is longer", workload.cut_at)
     if arguments.steps < 1:

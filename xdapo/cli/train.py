@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+from xdapo.api import train
 from xdapo.cli.common import add_config_arguments, load
 
 
@@ -16,9 +17,4 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    config = load(arguments)
-    from xdapo.orchestrator.lifecycle import (
-        train,  # torch is slow to import, so a bad config is told first
-    )
-
-    train(config, arguments.accept_changes, replay=not arguments.no_replay)
+    train(load(arguments), accept_changes=arguments.accept_changes, replay=not arguments.no_replay)

@@ -22,13 +22,15 @@ class ActorError(RunError):
 
 
 class ActorHandle:
+    """Calls one Ray actor, and turns its failures into errors that name it and its log."""
+
     def __init__(self, name: str, handle: Any, log_file: Path) -> None:
         self.name = name
         self._handle = handle
         self._log_file = log_file
 
     async def call(self, method: str, *arguments: Any, timeout_s: float | None = None) -> Any:
-        """An error of ours that the actor raises comes back as it is, a stall aside."""
+        """Calls a method of the actor. An XdapoError that is no stall is raised here unchanged."""
         try:
             reply = getattr(self._handle, method).remote(*arguments)
             async with asyncio.timeout(timeout_s):  # `wait_for` can swallow a cancellation
@@ -49,10 +51,10 @@ class ActorHandle:
     def error(self, what: str, is_death: bool = False) -> ActorError:
         return ActorError(f"{self.name} {what}; its output is in {self._log_file}", is_death)
 
-    async def relay_notices(self, seen: set[str], timeout_s: float) -> None:
-        """Ends only by raising, when the actor is dead or frozen."""
+    async def relay_warnings(self, seen: set[str], timeout_s: float) -> None:
+        """Logs the actor's warnings here. It ends only by raising, if the actor dies or freezes."""
         while True:
-            for message in await self.call("notices", timeout_s=timeout_s):
+            for message in await self.call("poll_warnings", timeout_s=timeout_s):
                 if message not in seen:  # all ranks, or all engines, say the same
                     seen.add(message)
                     log.warning("%s", message)

@@ -9,15 +9,15 @@ T = TypeVar("T")
 def assign(
     waiting: dict[int, list[T]], loads: dict[int, int], max_requests: int
 ) -> list[tuple[int, list[T]]]:
-    """Takes groups out of `waiting`, lowest first, each for the engine with the fewest requests."""
+    """Takes groups out of `waiting`, lowest first, and gives each to the least loaded engine."""
     with_room = [(load, engine) for engine, load in loads.items() if load < max_requests]
     heapq.heapify(with_room)
-    parcels: dict[int, list[T]] = {}
+    assigned: dict[int, list[T]] = {}
     for group in sorted(waiting) if with_room else ():
         load, engine = with_room[0]
         if load >= max_requests:
             break
         requests = waiting.pop(group)
-        parcels.setdefault(engine, []).extend(requests)
+        assigned.setdefault(engine, []).extend(requests)
         heapq.heapreplace(with_room, (load + len(requests), engine))
-    return list(parcels.items())
+    return list(assigned.items())

@@ -26,22 +26,24 @@ class BaseActor:
             os.environ["HOME"] = os.environ[REAL_HOME]
         self.address = ray.util.get_node_ip_address()
         # Left alone, gloo and NCCL guess an interface from the machine's name.
-        own = "127.0.0.1" if self.address.startswith("127.") else self.address
+        address = "127.0.0.1" if self.address.startswith("127.") else self.address
         for interface, addresses in psutil.net_if_addrs().items():
-            if any(item.address == own for item in addresses):
+            if any(item.address == address for item in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         self.thread = WorkThread("xdapo-compute")
-        self._notices = _Notices()
-        logging.getLogger("xdapo").addHandler(self._notices)
+        self._warnings = _WarningCollector()
+        logging.getLogger("xdapo").addHandler(self._warnings)
 
-    async def notices(self) -> list[str]:
-        """Answers about once a second, which also shows that the process is alive."""
+    async def poll_warnings(self) -> list[str]:
+        """Returns the warnings logged since the last call, after a second. It is the heartbeat."""
         await asyncio.sleep(1)
-        return self._notices.take()
+        return self._warnings.take()
 
 
-class _Notices(logging.Handler):
+class _WarningCollector(logging.Handler):
+    """Keeps the actor's warnings until the launcher asks for them."""
+
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self._messages: list[str] = []

@@ -6,41 +6,54 @@ import secrets
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 
 import torch
 
-from xdapo.cluster.node import LOOPBACK_ONLY, answers, split_address
+from xdapo.cluster.node import answers, split_address
 from xdapo.errors import InputError, RunError, describe
 from xdapo.resources.hardware import OWN_HEAD, usable_cores
+
+_connected = threading.Lock()  # Ray allows a process one connection
 
 
 @contextmanager
 def connect(on_gpu: bool) -> Iterator[None]:
+    """Connects this process to Ray for the length of the block."""
+    import ray  # a run on one device never imports it
+
+    if ray.is_initialized() or not _connected.acquire(blocking=False):
+        raise InputError(
+            "this process is connected to Ray already. Let its other run end, or call "
+            "ray.shutdown() first; RAY_ADDRESS names a cluster to join"
+        )
     with ExitStack() as stack:
+        stack.callback(_connected.release)
         if address := os.environ.get("RAY_ADDRESS"):
             _check_reachable(address)
         else:
             address = stack.enter_context(_own_head(on_gpu))
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         if address.startswith("127.0.0.1:"):
-            os.environ.update(LOOPBACK_ONLY)
-        import ray  # only now, since it reads its environment on import
-
-        own_handler = signal.getsignal(signal.SIGTERM)
+            # What LOOPBACK_ONLY sets for a node. Ray read that on import, perhaps long ago.
+            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        sigterm_handler = signal.getsignal(signal.SIGTERM)
+        stack.callback(ray.shutdown)
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             raise InputError(f"cannot join Ray at {address}: {describe(error)}") from None
         finally:
-            signal.signal(signal.SIGTERM, own_handler)
-        stack.callback(ray.shutdown)
+            if signal.getsignal(signal.SIGTERM) != sigterm_handler:  # only on the main thread
+                signal.signal(signal.SIGTERM, sigterm_handler)
         yield
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would go on trying for many minutes."""
+    """Refuses an address at which nothing answers, which Ray would try for many minutes."""
     if address == "auto":
         return
     try:
@@ -56,6 +69,7 @@ def _check_reachable(address: str) -> None:
 
 @contextmanager
 def _own_head(on_gpu: bool) -> Iterator[str]:
+    """Starts a Ray head for the length of the block, and yields its address."""
     gpus = torch.cuda.device_count() if on_gpu else 0
     options = ["--head", f"--num-cpus={usable_cores()}", f"--num-gpus={gpus}"]
     if at := os.environ.get(OWN_HEAD):

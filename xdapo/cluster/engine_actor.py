@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from xdapo.cluster.base_actor import BaseActor
-from xdapo.cluster.weight_sync.channel import Channel
-from xdapo.cluster.weight_sync.transfer import Manifest, receive
+from xdapo.cluster.weight_transfer.channel import Channel
+from xdapo.cluster.weight_transfer.stream import Manifest, receive_weights
 from xdapo.config import VLLM
 from xdapo.engine.backend import EngineBackend, EngineSetup
 from xdapo.engine.embedded.backend import EmbeddedBackend
@@ -24,9 +24,11 @@ _HEARTBEAT_S = 1.0
 
 
 class EngineActor(BaseActor):
+    """Runs one engine, embedded or vLLM. The launcher drives it through a `Replica`."""
+
     async def start(self, setup: EngineSetup) -> None:
-        self.copy = await self.thread.run(self._build, setup)
-        self._engine = ServingEngine(self.copy.batcher, self.thread, setup.config.stall_s)
+        self.backend = await self.thread.run(self._build, setup)
+        self._engine = ServingEngine(self.backend.batcher, self.thread, setup.config.stall_s)
         self._tasks: dict[asyncio.Task[Generation], int] = {}
         self._has_results = asyncio.Event()
 
@@ -40,14 +42,15 @@ class EngineActor(BaseActor):
         )
 
     async def submit(self, requests: dict[int, Request]) -> None:
-        for ticket, request in requests.items():
+        """Starts these requests, whose results `collect` returns under the same ids."""
+        for request_id, request in requests.items():
             task = asyncio.create_task(self._engine.generate(request))
             task.add_done_callback(lambda _: self._has_results.set())
-            self._tasks[task] = ticket
+            self._tasks[task] = request_id
         await asyncio.sleep(0)  # they reach the engine before any later `interrupt`
 
     async def collect(self) -> dict[int, Generation]:
-        """What has finished or been interrupted. It answers within a second even if nothing has."""
+        """Returns what has finished or been interrupted. It answers within a second regardless."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._has_results.wait(), _HEARTBEAT_S)
         self._has_results.clear()
@@ -60,10 +63,13 @@ class EngineActor(BaseActor):
         return self._engine.meter
 
     async def sleep(self) -> None:
-        await self.thread.run(self.copy.sleep)
+        await self.thread.run(self.backend.sleep)
 
-    async def load(
+    async def receive_weights(
         self, manifest: Manifest, channels: list[Channel], version: int
     ) -> list[Checksums]:
+        """Loads the weights that the ranks send, and returns each of its workers' checksums."""
         await self._engine.begin_version(version)
-        return await self.thread.run(self.copy.load, partial(receive, manifest, channels))
+        return await self.thread.run(
+            self.backend.load, partial(receive_weights, manifest, channels)
+        )

@@ -42,7 +42,10 @@ _HEAD = ["--head", "--include-dashboard=false"]
 
 
 def _environment(scratch: Path) -> dict[str, str]:
-    """Ray asks cloud metadata services where it is, unless its home holds a cluster config."""
+    """Returns Ray's environment, with a scratch home that holds an empty cluster config.
+
+    Without that file, Ray asks cloud metadata services where it is.
+    """
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     home = Path.home()
     cache = os.environ.get("XDG_CACHE_HOME") or str(home / ".cache")
@@ -54,7 +57,7 @@ def _environment(scratch: Path) -> dict[str, str]:
 
 
 def _end_session(leader: subprocess.Popen[bytes]) -> None:
-    """Ray's processes change group, and orphans lose their parent, but all keep the session."""
+    """Kills all of Ray's processes. They change group and parent, but keep their session."""
     while True:
         members = []
         for process in psutil.process_iter():
@@ -79,6 +82,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def answers(address: tuple[str, int], within_s: float) -> bool:
+    """Returns whether something accepts a connection there within that time."""
     deadline = time.monotonic() + within_s
     while time.monotonic() < deadline:
         with suppress(OSError), socket.create_connection(address, timeout=within_s):
@@ -88,27 +92,30 @@ def answers(address: tuple[str, int], within_s: float) -> bool:
 
 
 def _options(is_head: bool, at: tuple[str, int]) -> tuple[list[str], str]:
-    """Ray's options, and this node's own address: the one from which it reaches the head."""
+    """Returns Ray's options, and this node's address: the one from which it reaches the head."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((at[0], at[1] or 1))  # sends nothing
-        own, head = probe.getsockname()[0], probe.getpeername()[0]
+        own_address, head = probe.getsockname()[0], probe.getpeername()[0]
     if head.startswith("127."):
-        own = head
-    if own == "127.0.0.1" and not is_head:  # Ray would swap it for one found by way of the internet
+        own_address = head
+    if (
+        own_address == "127.0.0.1" and not is_head
+    ):  # Ray would swap it for one found by way of the internet
         raise ValueError("for several nodes on one machine, put the head at 127.0.0.2")
     role = [*_HEAD, f"--port={at[1]}"] if is_head else [f"--address={head}:{at[1]}"]
     if is_head and find_spec("grpc"):  # Ray then serves remote clients, by default on a fixed port
-        with socket.create_server((own, 0)) as free:
+        with socket.create_server((own_address, 0)) as free:
             role.append(f"--ray-client-server-port={free.getsockname()[1]}")
-    return [*_ALWAYS, *role, f"--node-ip-address={own}"], own
+    return [*_ALWAYS, *role, f"--node-ip-address={own_address}"], own_address
 
 
 def _run(is_head: bool, at: tuple[str, int], extra: list[str], scratch: Path) -> None:
-    options, own = _options(is_head, at)
+    """Runs `ray start` until the head ends, and then removes all that it started."""
+    options, own_address = _options(is_head, at)
     if not is_head and not answers(at, _HEAD_START_S):
         raise ConnectionError(f"no head has come up at {at[0]}:{at[1]}")
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--temp-dir={scratch}"]
-    environment = _environment(scratch) | (LOOPBACK_ONLY if own == "127.0.0.1" else {})
+    environment = _environment(scratch) | (LOOPBACK_ONLY if own_address == "127.0.0.1" else {})
     with (scratch / "output").open("wb") as output:
         ray = subprocess.Popen(
             [*start, *options, *extra],

@@ -10,64 +10,69 @@ import torch.distributed as dist
 
 from xdapo.cluster.actor_handle import ActorError, ActorHandle
 from xdapo.cluster.trainer_actor import ABANDONED, RankReport, RankSetup
-from xdapo.cluster.weight_sync.channel import Channel
-from xdapo.cluster.weight_sync.transfer import Manifest
+from xdapo.cluster.weight_transfer.channel import Channel
+from xdapo.cluster.weight_transfer.stream import Manifest
+from xdapo.config import Experiment
 from xdapo.errors import InputError, TrainerLostError
 from xdapo.model.checksum import Checksums
-from xdapo.orchestrator.setup import Plan
 from xdapo.trainer.packing import Pack
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
 from xdapo.types import Batch, Floats, Metrics
+from xdapo.utils.tasks import cancel_all
 
 _DEATH_NEWS_S = 2.0  # how much later than a peer's broken connection a death may be reported
 
 
 class RemoteTrainer:
-    def __init__(self, plan: Plan) -> None:
+    """Implements `Trainer` by making each call on all the ranks' actors."""
+
+    def __init__(self, experiment: Experiment, width: int) -> None:
+        """`width` is the model's hidden size, by which work is balanced between the ranks."""
         self.ranks: list[ActorHandle] = []
-        self.lost: asyncio.Future[BaseException] = asyncio.Future()
-        self._plan = plan
-        self._team = plan.experiment.trainer.sequence_parallel
+        self.lost: asyncio.Future[BaseException] = asyncio.Future()  # set when any rank fails
+        self._experiment = experiment
+        self._width = width
+        self._sp_size = experiment.trainer.sequence_parallel
         self._in_order = asyncio.Lock()  # or two ranks could start two calls in different orders
-        self._watchers: list[asyncio.Task[None]] = []
+        self._health_monitors: list[asyncio.Task[None]] = []
 
     async def start(
         self, ranks: list[ActorHandle], setups: list[RankSetup], store: dist.Store
     ) -> None:
+        """Has each rank load and shard the model, and learns what tensors they will send."""
         self.ranks, self._store = ranks, store
         seen: set[str] = set()
-        self._watchers = [asyncio.create_task(self._watch(rank, seen)) for rank in ranks]
+        self._health_monitors = [asyncio.create_task(self._monitor_health(r, seen)) for r in ranks]
         report: RankReport = (await self._on_each("start", [(setup,) for setup in setups]))[0]
-        if self._team > 1 and not report.packs_sequences:
+        if self._sp_size > 1 and not report.packs_sequences:
             raise InputError(
                 "trainer.sequence_parallel needs the packed forward pass, which this model "
                 "cannot use"
             )
-        plan, hands = self._plan, len(ranks) // self._team
+        dp_size = len(ranks) // self._sp_size
         self._assigner = RankAssigner(
-            plan.experiment, plan.model.width, report.packs_sequences, hands
+            self._experiment, self._width, report.packs_sequences, dp_size
         )
-        bucket_bytes = max(1, round(plan.experiment.resources.bucket_mb * 1e6))
+        bucket_bytes = max(1, round(self._experiment.resources.bucket_mb * 1e6))
         self.manifest = Manifest(report.tensors, bucket_bytes)
 
     async def step(self, batch: Batch) -> Metrics:
-        hands = await asyncio.to_thread(self._assigner.assign_to_ranks, batch)
-        stored = [
-            ray.put(microbatches) for microbatches in hands
-        ]  # once, for all the ranks of its team
-        stats = await self._on_each(
-            "step", [(h, batch.lr) for h in stored for _ in range(self._team)]
-        )
-        return step_metrics(stats[:: self._team])
+        by_dp_rank = await asyncio.to_thread(self._assigner.assign_to_ranks, batch)
+        # The ranks of a sequence-parallel group get the same microbatches, which are stored once.
+        stored = [ray.put(microbatches) for microbatches in by_dp_rank]
+        arguments = [(ref, batch.lr) for ref in stored for _ in range(self._sp_size)]
+        stats = await self._on_each("step", arguments)
+        return step_metrics(stats[:: self._sp_size])
 
     async def logprobs(self, pack: Pack) -> Floats:
+        """Returns the log-probs of a pack's response tokens under the current weights."""
         values: Floats = (await self._on_all("logprobs", pack))[0]
         return values
 
-    async def send(self, channels: list[list[Channel]]) -> tuple[Checksums, dict[str, str]]:
-        """`channels` are by rank. Returns what was sent, and why each link that failed did."""
-        results = await self._on_each("send", [(self.manifest, own) for own in channels])
+    async def send_weights(self, channels: list[list[Channel]]) -> tuple[Checksums, dict[str, str]]:
+        """Sends the weights over each rank's channels. Returns checksums, and channels' errors."""
+        results = await self._on_each("send_weights", [(self.manifest, its) for its in channels])
         return results[0][0], {name: why for _, failed in results for name, why in failed.items()}
 
     async def has_learnt(self) -> bool:
@@ -89,14 +94,20 @@ class RemoteTrainer:
         if self.ranks:
             self._store.set(ABANDONED, "")
 
+    async def close(self) -> None:
+        await cancel_all(*self._health_monitors)
+
     async def _on_all(self, method: str, *arguments: Any) -> list[Any]:
         return await self._on_each(method, [arguments] * len(self.ranks))
 
     async def _on_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """The first failure ends the wait: the other ranks may be stuck in a collective."""
+        """Calls a method on every rank, each with its own arguments, and returns the results.
+
+        The first failure ends the wait, since the other ranks may be stuck in a collective.
+        """
         async with self._in_order:
             calls = asyncio.gather(
-                *(rank.call(method, *own) for rank, own in zip(self.ranks, arguments, strict=True))
+                *(rank.call(method, *its) for rank, its in zip(self.ranks, arguments, strict=True))
             )
             ends: list[asyncio.Future[Any]] = [calls, self.lost]
             try:
@@ -112,9 +123,9 @@ class RemoteTrainer:
                 calls.add_done_callback(lambda _: calls.exception())  # or asyncio would log it
         raise self.lost.result()
 
-    async def _watch(self, rank: ActorHandle, seen: set[str]) -> None:
+    async def _monitor_health(self, rank: ActorHandle, seen: set[str]) -> None:
         try:
-            await rank.relay_notices(seen, self._plan.experiment.resources.collective_timeout_s)
+            await rank.relay_warnings(seen, self._experiment.resources.collective_timeout_s)
         except ActorError as error:
             self._lose(error)
 

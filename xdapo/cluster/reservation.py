@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Node:
+    """One node of a reservation, as a task that ran on it found it."""
+
     id: str
     address: str
     gpus: list[str]  # the reserved ones, as CUDA_VISIBLE_DEVICES names them
@@ -32,18 +34,21 @@ class Node:
 
 @dataclass(frozen=True)
 class Reservation:
+    """The devices that Ray has set aside for a run. The launcher's node comes first."""
+
     placement: Placement
     group: PlacementGroup
     nodes: list[Node]
 
     def has_node_of(self, device: int) -> bool:
+        """Returns whether that device's node is still in the cluster."""
         wanted = self.nodes[device // self.placement.per_node].id
         return any(node["Alive"] and node["NodeID"] == wanted for node in ray.nodes())
 
     def start(self, kind: type, device: int, visible: Sequence[int], *arguments: Any) -> Any:
-        """An actor on that device's node, which sees the GPUs of the devices in `visible`.
+        """Starts an actor on that device's node, which sees the GPUs of the devices in `visible`.
 
-        Actors claim no GPU of Ray: a rank and an engine must get the very same one.
+        Actors claim no GPU of Ray, because a rank and an engine must get the very same one.
         """
         per_node = self.placement.per_node
         node = self.nodes[device // per_node]
@@ -71,7 +76,7 @@ _FORWARDED = ("HF_HUB_OFFLINE", "THP_MEM_ALLOC_ENABLE")
 async def reserve(
     placement: Placement, on_gpu: bool, wait_s: float, paths: list[Path]
 ) -> Reservation:
-    """One bundle for each node. Every node must see `paths`."""
+    """Reserves one bundle of devices on each node, and checks that every node sees `paths`."""
     kind = "GPU" if on_gpu else "CPU"
     if not on_gpu and (gpus := ray.cluster_resources().get("GPU")):
         log.warning("the cluster's %d GPUs are unused; resources.device=cuda takes them", gpus)
@@ -86,10 +91,10 @@ async def reserve(
             raise InputError(f"{_shortage(placement, kind)} (after resources.wait_s)")
     finally:
         ready.cancel()
-    look = ray.remote(num_cpus=0, num_gpus=placement.per_node * on_gpu)(_look_around)
+    inspect = ray.remote(num_cpus=0, num_gpus=placement.per_node if on_gpu else 0)(_inspect_node)
     nodes = await asyncio.gather(
         *(
-            look.options(scheduling_strategy=_in_bundle(group, index)).remote(paths, index)
+            inspect.options(scheduling_strategy=_in_bundle(group, index)).remote(paths, index)
             for index in range(placement.nodes)
         )
     )
@@ -99,15 +104,17 @@ async def reserve(
                 f"the node {node.address} cannot see {node.unseen[0]}: the model and the run "
                 "folder must be on a file system that all nodes share"
             )
-    own = ray.get_runtime_context().get_node_id()  # it trains: a run cannot outlive either part
-    return Reservation(placement, group, sorted(nodes, key=lambda node: node.id != own))
+    launcher = (
+        ray.get_runtime_context().get_node_id()
+    )  # it trains: a run cannot outlive either part
+    return Reservation(placement, group, sorted(nodes, key=lambda node: node.id != launcher))
 
 
 def _in_bundle(group: PlacementGroup, index: int) -> PlacementGroupSchedulingStrategy:
     return PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
 
 
-def _look_around(paths: list[Path], bundle: int) -> Node:
+def _inspect_node(paths: list[Path], bundle: int) -> Node:
     here = ray.get_runtime_context().get_node_id()
     cpus = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
     return Node(

@@ -8,17 +8,19 @@ import asyncio
 from collections import defaultdict
 
 from xdapo.cluster.assignment import assign
-from xdapo.cluster.replica import Order, Replica
+from xdapo.cluster.replica import PendingRequest, Replica
 from xdapo.engine.protocol import Request
 from xdapo.errors import RunError
 from xdapo.types import NOTHING, Generation
 
 
 class Router:
+    """Implements `Engine` over several replicas."""
+
     def __init__(self, max_requests: int) -> None:
         self.replicas: dict[int, Replica] = {}  # by the engine's index
         self._max_requests = max_requests
-        self._waiting: defaultdict[int, list[Order]] = defaultdict(list)  # by group
+        self._waiting: defaultdict[int, list[PendingRequest]] = defaultdict(list)  # by group
 
     async def generate(self, request: Request) -> Generation:
         loop = asyncio.get_running_loop()
@@ -29,10 +31,11 @@ class Router:
         return await result
 
     def dispatch(self) -> None:
+        """Hands waiting groups to the engines that have room."""
         if self._waiting:
             loads = {index: r.requests for index, r in self.replicas.items() if r.is_serving}
-            for index, orders in assign(self._waiting, loads, self._max_requests):
-                self.replicas[index].submit(orders)
+            for index, pending in assign(self._waiting, loads, self._max_requests):
+                self.replicas[index].submit(pending)
 
     async def interrupt(self) -> None:
         while self._waiting:

@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 @dataclass(frozen=True)
 class StoreAddress:
+    """Where the store listens, and how long a client waits for it."""
+
     host: str
     port: int
     timeout_s: float
@@ -23,7 +25,7 @@ class StoreAddress:
 
 
 def serve_store(host: str, timeout_s: float) -> tuple[dist.Store, StoreAddress]:
-    """On a free port of `host` alone. Left to itself, torch would listen on every address."""
+    """Starts the store on a free port of `host`. By default torch would listen everywhere."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
     address = StoreAddress(host, listener.getsockname()[1], timeout_s)
@@ -40,5 +42,5 @@ def serve_store(host: str, timeout_s: float) -> tuple[dist.Store, StoreAddress]:
 
 @cache
 def open_store(address: StoreAddress) -> dist.Store:
-    """This process's usual connection."""
+    """Returns this process's shared connection to the store."""
     return address.connect()

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from xdapo.cluster.base_actor import BaseActor
 from xdapo.cluster.store import StoreAddress, open_store
-from xdapo.cluster.weight_sync.channel import Channel
-from xdapo.cluster.weight_sync.transfer import Manifest, send
+from xdapo.cluster.weight_transfer.channel import Channel
+from xdapo.cluster.weight_transfer.stream import Manifest, send_weights
 from xdapo.config import Model, PolicyLoss, Trainer
 from xdapo.errors import StallError
 from xdapo.model.checksum import Checksums
@@ -33,6 +33,8 @@ ABANDONED = "step abandoned"  # a key of the store
 
 @dataclass(frozen=True)
 class RankSetup:
+    """All that one rank needs to load the model and join the other ranks."""
+
     model: Model
     trainer: Trainer
     loss: PolicyLoss
@@ -40,60 +42,64 @@ class RankSetup:
     dtype: torch.dtype
     logs: Path
     store: StoreAddress
-    count: int
+    world_size: int
     rank: int
     device: torch.device
 
 
 @dataclass(frozen=True)
 class RankReport:
+    """What a rank tells the launcher once it has loaded the model."""
+
     packs_sequences: bool
     tensors: dict[str, tuple[tuple[int, ...], torch.dtype]]  # as they are sent
 
 
 class TrainerActor(BaseActor):
-    _progress: float | None = None  # when the running call, or its latest pack, began
+    """Runs one rank of the FSDP trainer. The launcher makes each call on all ranks at once."""
+
+    _busy_since: float | None = None  # when the running call, or its latest pack, began
 
     async def start(self, setup: RankSetup) -> RankReport:
         self._setup = setup
         return await self._compute(self._start, setup)
 
-    async def notices(self) -> list[str]:
-        """A lone rank has no peer whose collective would time out."""
-        since = self._progress
+    async def poll_warnings(self) -> list[str]:
+        """Also reports a stall, since a lone rank has no peer whose collective would time out."""
+        since = self._busy_since
         if since and time.monotonic() - since > (limit := self._setup.store.timeout_s):
             raise StallError(f"no progress for {limit:g} s (resources.collective_timeout_s)")
-        return await super().notices()
+        return await super().poll_warnings()
 
-    def _begin_pack(self) -> bool:
-        """Returns whether the step is abandoned."""
-        self._progress = time.monotonic()
+    def _begin_microbatch(self) -> bool:
+        """Notes that the rank is making progress, and returns whether the step is abandoned."""
+        self._busy_since = time.monotonic()
         return open_store(self._setup.store).check([ABANDONED])
 
     def _start(self, setup: RankSetup) -> RankReport:
         store, on_gpu = open_store(setup.store), setup.device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(setup.device)
-        place = torch.device("meta" if setup.rank else "cpu")
-        model = find_model(setup.model).to_train(place, setup.dtype, setup.model.lora, setup.seed)
+        home = torch.device("meta" if setup.rank else "cpu")
+        model = find_model(setup.model).to_train(home, setup.dtype, setup.model.lora, setup.seed)
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=dist.PrefixStore("ranks", store),
             rank=setup.rank,
-            world_size=setup.count,
+            world_size=setup.world_size,
             timeout=setup.store.timeout,
             device_id=setup.device if on_gpu else None,
         )
-        team = None
+        sp_group = None
         if (size := setup.trainer.sequence_parallel) > 1:
-            team, _ = dist.new_subgroups(size, timeout=setup.store.timeout)
+            sp_group, _ = dist.new_subgroups(size, timeout=setup.store.timeout)
         self.worker = TrainWorker(
             model,
             setup.trainer,
             setup.loss,
             setup.dtype,
-            ParallelDims(setup.device, setup.rank, setup.count, team),
-            is_abandoned=self._begin_pack,
+            ParallelDims(setup.device, setup.rank, setup.world_size, sp_group),
+            is_abandoned=self._begin_microbatch,
             settings=setup.model,
             logs=setup.logs,
         )
@@ -113,11 +119,14 @@ class TrainerActor(BaseActor):
     async def logprobs(self, pack: Pack) -> Floats:
         return await self._compute(self.worker.logprobs, pack)
 
-    async def send(
+    async def send_weights(
         self, manifest: Manifest, channels: list[Channel]
     ) -> tuple[Checksums, dict[str, str]]:
+        """Gathers the weights with the other ranks, and streams them over these channels."""
         weights, setup = self.worker.weights(), self._setup
-        return await self._compute(send, weights, manifest, channels, setup.device, setup.rank == 0)
+        return await self._compute(
+            send_weights, weights, manifest, channels, setup.device, setup.rank == 0
+        )
 
     async def has_learnt(self) -> bool:
         return await self._compute(lambda: self.worker.has_learnt)
@@ -126,12 +135,14 @@ class TrainerActor(BaseActor):
         await self._compute(self.worker.export, folder, self._setup.model.lora)
 
     async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs a call on the compute thread, and then frees the GPU's cached memory."""
+
         def call() -> T:
-            self._progress = time.monotonic()
+            self._busy_since = time.monotonic()
             try:
                 result = function(*arguments)
             finally:
-                self._progress = None
+                self._busy_since = None
             if self._setup.device.type == "cuda":  # an engine on this GPU needs the memory next
                 torch.cuda.ipc_collect()
                 torch.cuda.empty_cache()

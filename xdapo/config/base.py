@@ -24,7 +24,11 @@ class Section(BaseModel):
     """A frozen, validated part of a config. The docstring under each field describes it."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,  # the input may be all the rows of a data set
     )
 
     @classmethod

@@ -7,7 +7,6 @@ from difflib import get_close_matches
 from typing import Any, Literal, Self
 
 from pydantic import (
-    ConfigDict,
     InstanceOf,
     PositiveFloat,
     PositiveInt,
@@ -23,8 +22,6 @@ from xdapo.config.in_memory import InMemoryData, copy_data, is_table
 
 class ReadingSection(Section):
     """These settings say how rows are read. A `Source` that leaves one at None takes `Data`'s."""
-
-    model_config = ConfigDict(hide_input_in_errors=True)  # the input may be all the rows
 
     question_column: Text | None = None
     """The column that holds the question; `a.b` is the field `b` within the column `a`. By default

@@ -118,6 +118,7 @@ class Experiment(Section):
     raises `xdapo.StopTraining` ends the run as finished (docs/python.md)."""
 
     _size: str | None = None  # which size `by_size` chose, and why
+    _overrides: tuple[str, ...] = ()  # those that `load_config` applied, as shown to the user
 
     def replace(self, **changes: Any) -> Self:
         changed = super().replace(**changes)

@@ -5,7 +5,6 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -24,18 +23,17 @@ ENVIRONMENT = {
 }
 
 
-@dataclass(frozen=True)
-class LoadedConfig:
-    experiment: Experiment
-    size: str | None  # which size was chosen and why, if the config has two
-    overrides: list[str]  # each one, as shown to the user
+def load_experiment(
+    path: Path, arguments: Sequence[str] = (), size: str | None = None, because: str | None = None
+) -> Experiment:
+    """Returns a config file's experiment, with the environment's overrides and then `arguments`.
 
-
-def load_config(path: Path, arguments: Sequence[str] = (), size: str | None = None) -> LoadedConfig:
+    `size` takes the place of SIZE in a config that has two sizes, and `because` tells the user why.
+    """
     typed = [_split(argument) for argument in arguments]
     # A config that looks at DATA_PATH must also see it when it is given as data.train=...
     mirrored = {name: text for name, key in ENVIRONMENT.items() for k, text in typed if k == key}
-    with _environment(mirrored | ({"SIZE": size} if size else {})):
+    with _environment(mirrored | {"SIZE": size} if size else mirrored):
         experiment = _execute(path)
 
     overrides, shown = [], []
@@ -50,9 +48,14 @@ def load_config(path: Path, arguments: Sequence[str] = (), size: str | None = No
         overrides.append(("data.eval", "none"))
         shown.append("data.eval=none (it belonged to the config's own training data)")
     try:
-        return LoadedConfig(apply_overrides(experiment, overrides), experiment._size, shown)
+        loaded = apply_overrides(experiment, overrides).model_copy()
     except ValidationError as error:
         raise InputError(explain(error)) from None
+    loaded._overrides = tuple(shown)
+    loaded._size = (
+        f"{size} size, because {because}" if experiment._size and because else experiment._size
+    )
+    return loaded
 
 
 def _split(argument: str) -> tuple[str, str]:
@@ -64,6 +67,7 @@ def _split(argument: str) -> tuple[str, str]:
 
 @contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the length of the block."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -77,6 +81,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def _execute(path: Path) -> Experiment:
+    """Runs the config file, and returns its `experiment`. An error names its line in the file."""
     if not path.is_file():
         raise InputError(f"no config file at {path}; `xdapo init FILE` writes one to start from")
     module = ModuleType("xdapo_experiment")

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from xdapo.config.base import BelowOne, Fraction, Section
-from xdapo.config.messages import unknown
+from xdapo.config.messages import unknown_name_message
 from xdapo.config.resuming import OnResume
 from xdapo.errors import describe
 
@@ -115,7 +115,7 @@ class PolicyLoss(Section):
 
     def replace(self, **changes: Any) -> Self:
         """Returns a validated copy with some fields changed. A new `type` brings its defaults."""
-        fields = retyped(dict(self), changes.get("type", self.type))
+        fields = without_type_defaults(dict(self), changes.get("type", self.type))
         return type(self)(**{**fields, **changes})
 
     @model_validator(mode="before")
@@ -134,7 +134,9 @@ class PolicyLoss(Section):
             except Exception as error:
                 raise ValueError(f"cannot import {value}: {describe(error)}") from None
         if not callable(value) and str(value) not in _DEFAULTS_BY_TYPE:
-            raise ValueError(unknown("loss", str(value), [*_DEFAULTS_BY_TYPE, "MODULE:FUNCTION"]))
+            raise ValueError(
+                unknown_name_message("loss", str(value), [*_DEFAULTS_BY_TYPE, "MODULE:FUNCTION"])
+            )
         return value
 
     @model_validator(mode="after")
@@ -165,7 +167,7 @@ class PolicyLoss(Section):
                 raise ValueError(f"{name} has no effect {cause}")
 
 
-def retyped(fields: dict[str, Any], new_type: Any) -> dict[str, Any]:
+def without_type_defaults(fields: dict[str, Any], new_type: Any) -> dict[str, Any]:
     """Returns a loss's fields without those whose default depends on its old or its new type."""
     old_type = fields.get("type", "vanilla")
     if new_type == old_type:

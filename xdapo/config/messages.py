@@ -1,5 +1,6 @@
 """Turns pydantic's errors into one line each, with the nearest spelling of a wrong name."""
 
+import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -11,7 +12,7 @@ from xdapo.config.base import Section
 _UNION_MEMBERS = ("constrained-", "literal[")
 
 
-def unknown(what: str, name: str, known: Iterable[str]) -> str:
+def unknown_name_message(what: str, name: str, known: Iterable[str]) -> str:
     """Returns the message for an unknown name, with the nearest known one or else all of them."""
     names = [candidate for candidate in known if candidate != "kind"]
     if close := get_close_matches(name, names, n=1):
@@ -26,7 +27,8 @@ def explain(error: ValidationError) -> str:
     for item in error.errors():
         location = [str(part) for part in item["loc"]]
         if item["type"] == "extra_forbidden" and section and len(location) == 1:
-            lines.append(f"{error.title}: {unknown('field', location[0], section.model_fields)}")
+            message = unknown_name_message("field", location[0], section.model_fields)
+            lines.append(f"{error.title}: {message}")
             continue
         message = item["msg"].removeprefix("Value error, ")
         # A number or a word, such as "auto", fails once as each. Both go in one line.
@@ -37,7 +39,7 @@ def explain(error: ValidationError) -> str:
                 lines[-1] += f" (it may also be {words})"
                 continue
         if item["type"] not in ("value_error", "missing"):
-            message += f", not {item['input']!r}"
+            message += f", not {reprlib.repr(item['input'])}"
         if error.title != "Experiment":
             location.insert(0, error.title)
         lines.append(f"{'.'.join(location)}: {message}" if location else message)

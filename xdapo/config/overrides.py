@@ -13,8 +13,8 @@ from typing import Any, get_args
 from xdapo.config.base import Section
 from xdapo.config.data import Data, Source
 from xdapo.config.experiment import Experiment
-from xdapo.config.loss import retyped
-from xdapo.config.messages import unknown
+from xdapo.config.loss import without_type_defaults
+from xdapo.config.messages import unknown_name_message
 from xdapo.config.reporting import EvalSet, Evaluator
 from xdapo.errors import InputError
 
@@ -34,7 +34,7 @@ def apply_overrides(experiment: Experiment, overrides: Sequence[tuple[str, str]]
             if value in _NONE and key.startswith(f"{section}."):
                 raise InputError(f"{key}={text} has no effect with {section}=none")
         if key == "loss.type":
-            values["loss"] = retyped(values["loss"], text)
+            values["loss"] = without_type_defaults(values["loss"], text)
         if key.startswith("loss.critic") and text not in _NONE and "loss.advantage" not in given:
             values["loss"].pop("advantage", None)  # the critic takes its place
         try:
@@ -73,7 +73,7 @@ def _apply_override(values: dict[str, Any], path: list[str], text: str) -> None:
     elif named := [kind for kind in kinds if kind]:
         if NoneType in get_args(annotation):
             named.append("none")
-        raise LookupError(unknown("kind", text, named))
+        raise LookupError(unknown_name_message("kind", text, named))
     else:
         raise LookupError(f"{name} is a section: set one of its fields, as in {name}.FIELD=VALUE")
 
@@ -103,7 +103,7 @@ def _kind(section: type[Section]) -> str | None:
 
 def _annotation(section: type[Section], name: str) -> Any:
     if name not in section.model_fields:
-        raise LookupError(unknown("field", name, section.model_fields))
+        raise LookupError(unknown_name_message("field", name, section.model_fields))
     return section.model_fields[name].annotation
 
 

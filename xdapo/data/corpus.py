@@ -38,7 +38,7 @@ class Corpus:
     training: list[LoadedSource]
     evaluation: list[LoadedSource]
     eval_sets: dict[str, list[Problem]]
-    formatless: set[str]  # the ids of prompts that ask for no answer format, if one is needed
+    ids_without_format: set[str]  # prompts that ask for no answer format, if one is needed
 
     @cached_property
     def train(self) -> list[Problem]:
@@ -51,7 +51,7 @@ class Corpus:
         return _distinct(self.eval_sets.values())
 
     @property
-    def shares(self) -> list[MixturePart]:
+    def mixture(self) -> list[MixturePart]:
         """The size and mixture weight of each part of `train`. Without weights it is one part."""
         weighted = [
             MixturePart(len(loaded.problems), loaded.source.weight)
@@ -63,8 +63,8 @@ class Corpus:
     @cached_property
     def digest(self) -> str:
         """A hash of all in the data that decides what is learnt, whatever its paths and formats."""
-        total = sum(part.exact_weight for part in self.shares)
-        mixture = [(part.size, str(part.exact_weight / total)) for part in self.shares]
+        total = sum(part.exact_weight for part in self.mixture)
+        mixture = [(part.size, str(part.exact_weight / total)) for part in self.mixture]
         digest = hashlib.sha256(str(mixture).encode())
         for problem in self.train:
             columns = _format_independent(problem.columns)
@@ -73,7 +73,7 @@ class Corpus:
         return digest.hexdigest()
 
 
-class Readings(NamedTuple):
+class LoadedSources(NamedTuple):
     """All of a run's sources, read but not yet tokenized."""
 
     training: list[LoadedSource]
@@ -92,7 +92,7 @@ def evaluation_sources(experiment: c.Experiment) -> dict[str, list[c.Source]]:
     }
 
 
-def read_sources(experiment: c.Experiment, trains: bool) -> Readings:
+def read_sources(experiment: c.Experiment, trains: bool) -> LoadedSources:
     """Reads a run's sources. Unless it `trains`, training data is read only to hold a slice out."""
     data, eval_sources = experiment.data, evaluation_sources(experiment)
     if data.eval and not experiment.evaluator:
@@ -109,12 +109,12 @@ def read_sources(experiment: c.Experiment, trains: bool) -> Readings:
     }
     for pooled in (training, *by_eval_set.values()):
         _deduplicate(pooled)
-    return Readings(training, by_eval_set)
+    return LoadedSources(training, by_eval_set)
 
 
 def make_corpus(
     experiment: c.Experiment,
-    sources: Readings,
+    sources: LoadedSources,
     renderer: Renderer,
     accepts: Callable[[Problem], bool],
 ) -> Corpus:
@@ -140,11 +140,11 @@ def make_corpus(
         _drop_from_training(training, held_out, is_slice=True)
         eval_sets |= {name: held_out for name, pooled in by_eval_set.items() if not pooled}
 
-    formatless: set[str] = set()
+    ids_without_format: set[str] = set()
     if judger.needs_stated_answer:
         for loaded in training + evaluation:
-            formatless |= _ids_without_answer_format(loaded, renderer)
-    return Corpus(training, evaluation, eval_sets, formatless)
+            ids_without_format |= _ids_without_answer_format(loaded, renderer)
+    return Corpus(training, evaluation, eval_sets, ids_without_format)
 
 
 def hold_out(problems: list[Problem], most: int) -> list[Problem]:

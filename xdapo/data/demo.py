@@ -38,11 +38,11 @@ def demo_rows(*, held_out: bool) -> list[dict[str, str]]:
     rng.shuffle(sums)
     retold = [item for item in sums[HELD_OUT:] for _ in range(_STORIES_PER_SUM[item[0]])]
     chosen = sums[:HELD_OUT] if held_out else retold
-    answers = {tell(item, rng): str(item[3]) for item in chosen}
+    answers = {word_problem(item, rng): str(item[3]) for item in chosen}
     return [{"question": question, "answer": answer} for question, answer in answers.items()]
 
 
-def tell(item: Sum, rng: random.Random) -> str:
+def word_problem(item: Sum, rng: random.Random) -> str:
     """Returns a sum as a word problem, with a random story, name and thing."""
     operator, a, b, _ = item
     story = rng.choice(_STORIES[operator])

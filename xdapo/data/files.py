@@ -11,7 +11,7 @@ from pathlib import Path
 from xdapo.config import Source
 from xdapo.data.json_rows import json_rows
 from xdapo.data.rows import RowError, Rows, refuse_split
-from xdapo.data.shapes import Shape
+from xdapo.data.shapes import RowParser
 from xdapo.data.table_rows import table_rows
 from xdapo.errors import InputError
 
@@ -56,7 +56,11 @@ def naming_file_in_errors(file: str) -> Iterator[None]:
 
 
 def read_rows(
-    path: Path, source: Source, shape: Shape, key: str | None = None, with_repeats: bool = False
+    path: Path,
+    source: Source,
+    parser: RowParser,
+    key: str | None = None,
+    with_repeats: bool = False,
 ) -> Rows:
     """Yields a file's numbered rows, whatever its format.
 
@@ -70,7 +74,7 @@ def read_rows(
             from xdapo.data.parquet_rows import parquet_rows  # pyarrow is slow to import
 
             refuse_split(key)
-            yield from parquet_rows(path, shape, with_repeats)
+            yield from parquet_rows(path, parser, with_repeats)
             return
         is_gzip = start.startswith(b"\x1f\x8b")
         stream = _gunzip(file) if is_gzip else file
@@ -85,10 +89,10 @@ def read_rows(
         text = io.TextIOWrapper(stream, encoding or "utf-8")
         first = start.lstrip(b"\0\xef\xbb\xbf\xfe\xff \t\r\n")[:1]
         if kind in _JSON or first == b"{" or (first == b"[" and kind not in _TABLES):
-            yield from json_rows(text, shape, key)
+            yield from json_rows(text, parser, key)
         else:
             refuse_split(key)
-            yield from table_rows(text, shape, "\t" if kind == ".tsv" else ",")
+            yield from table_rows(text, parser, "\t" if kind == ".tsv" else ",")
 
 
 def _gunzip(file: io.BufferedReader) -> io.BufferedReader:

@@ -5,12 +5,12 @@ from decimal import Decimal
 from typing import Any
 
 from xdapo.data.rows import RowError, WrittenFloat
+from xdapo.judge.math.boxes import find_boxes
 from xdapo.judge.math.plain import LATEX_TEXT, plain_number, tidy
 
 _GSM8K_ANSWER = re.compile(r"####[ \t]*(.*)")
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z]) {0,4}(?:(\{)|(?=[-\w\\(]))")
 _REST_OF_FORMULA = re.compile(r"((?:[^$\\\n]|\\[^\])\n])*+)(\$|\\[\])])?")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _CLOSING_ANSWER = re.compile(r"(?i:answer(?: is:?|:))[ \t]+(.+?)\.?\Z")
 # Three words in a row, a run of a script that has no spaces, or a second line.
 _PROSE = re.compile(r"(?<![\\\w])(?:[^\W\d_]{2,30}[,.]? ){2}[^\W\d_]{2}|[\u0e00-\ud7ff]{8}|\n")
@@ -81,12 +81,5 @@ def _last_box(solution: str) -> str | None:
         assert rest
         formula = rest[1] if rest[2] else re.split(r"(?<!\{) (?=[A-Za-z]{2})", rest[1])[0]
         return formula.rstrip("., ")
-    depth = 1
-    for brace in _BRACE.finditer(solution, box.end()):
-        if brace[0] == "{":
-            depth += 1
-        elif brace[0] == "}":
-            depth -= 1
-        if not depth:
-            return solution[box.end() : brace.start()].strip()
-    return None
+    tail = solution[box.start() :]
+    return next((found.content(tail) for found in find_boxes(tail) if found.start == 0), None)

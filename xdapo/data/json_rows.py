@@ -19,7 +19,7 @@ from xdapo.data.rows import (
     explain_decode_error,
     refuse_split,
 )
-from xdapo.data.shapes import Shape
+from xdapo.data.shapes import RowParser
 
 _PIECE = 1 << 16  # characters
 _LONGEST_TOKEN = 64  # a number or an escape that a piece's end cuts begins within this many
@@ -27,11 +27,11 @@ _MOST_MEMBERS = 10_000  # of an object around the rows
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark before each part
 
 
-def json_rows(text: TextIO, shape: Shape, key: str | None) -> Rows:
+def json_rows(text: TextIO, parser: RowParser, key: str | None) -> Rows:
     """Yields the rows, numbered by line in JSONL and by place in an array. `key` picks a list."""
     reader = _Reader(text)
-    if reader.peek() == "{" and _is_wrapper(reader, shape):
-        yield from _unwrap(reader, shape, key)
+    if reader.peek() == "{" and _is_wrapper(reader, parser):
+        yield from _unwrap(reader, parser, key)
     else:
         refuse_split(key)
     while first := reader.peek():
@@ -56,30 +56,30 @@ def _array(reader: "_Reader") -> Rows:
         yield _row(reader, number)
 
 
-def _is_wrapper(reader: "_Reader", shape: Shape) -> bool:
+def _is_wrapper(reader: "_Reader", parser: RowParser) -> bool:
     """Returns whether the next object holds the rows, rather than being the first of them."""
     try:
         value = reader.only_value()
     except RowError as error:
         return str(error) == TOO_LARGE
-    return not _is_row(value, shape) and _holds_rows(value, shape)
+    return not _is_row(value, parser) and _holds_rows(value, parser)
 
 
-def _holds_rows(value: Any, shape: Shape) -> bool:
+def _holds_rows(value: Any, parser: RowParser) -> bool:
     if isinstance(value, dict):
-        return any(_holds_rows(member, shape) for member in value.values())
-    return isinstance(value, list) and bool(value) and _is_row(value[0], shape)
+        return any(_holds_rows(member, parser) for member in value.values())
+    return isinstance(value, list) and bool(value) and _is_row(value[0], parser)
 
 
-def _is_row(value: Any, shape: Shape) -> bool:
-    return isinstance(value, dict) and shape.question_in(value) is not None
+def _is_row(value: Any, parser: RowParser) -> bool:
+    return isinstance(value, dict) and parser.question_in(value) is not None
 
 
-def _unwrap(reader: "_Reader", shape: Shape, key: str | None) -> Rows:
+def _unwrap(reader: "_Reader", parser: RowParser, key: str | None) -> Rows:
     """Yields the rows of the list named `key` in the next object, or of its only list of rows."""
     line, names, taken = reader.line, [], None
     try:
-        for name in _lists_of_rows(reader, shape, depth=1):
+        for name in _lists_of_rows(reader, parser, depth=1):
             names.append(name)
             rows = _array(reader)
             if key not in (None, name):
@@ -104,7 +104,7 @@ def _unwrap(reader: "_Reader", shape: Shape, key: str | None) -> Rows:
         raise RowError(f"more follows the object that holds the problems, at line {reader.line}")
 
 
-def _lists_of_rows(reader: "_Reader", shape: Shape, depth: int) -> Iterator[str]:
+def _lists_of_rows(reader: "_Reader", parser: RowParser, depth: int) -> Iterator[str]:
     """Walks an object, and yields the name of each list of rows. The caller must read the list."""
     if depth > MAX_NESTING:
         raise RowError(TOO_DEEP)
@@ -114,11 +114,11 @@ def _lists_of_rows(reader: "_Reader", shape: Shape, depth: int) -> Iterator[str]
         name = str(reader.value())
         reader.take(":")
         first = reader.peek()
-        if depth == 1 and _is_row({name: first}, shape):  # so it was one large row after all
+        if depth == 1 and _is_row({name: first}, parser):  # so it was one large row after all
             raise RowError(TOO_LARGE)
         if first == "{":
-            yield from _lists_of_rows(reader, shape, depth + 1)
-        elif first == "[" and _is_row(reader.first_item(), shape):
+            yield from _lists_of_rows(reader, parser, depth + 1)
+        elif first == "[" and _is_row(reader.first_item(), parser):
             yield name
         else:
             reader.value()

@@ -8,7 +8,7 @@ import numpy as np
 from xdapo.config import Source
 from xdapo.config.in_memory import InMemoryData
 from xdapo.data.rows import Row, RowError, Rows, check_nesting
-from xdapo.data.shapes import Shape
+from xdapo.data.shapes import RowParser
 from xdapo.data.splits import choose_split, default_splits
 from xdapo.errors import InputError
 
@@ -20,7 +20,7 @@ _EXACT_INTEGERS = 2**53  # a float holds every integer below this
 
 
 def memory_rows(
-    data: InMemoryData, source: Source, shape: Shape, *, held_out: bool
+    data: InMemoryData, source: Source, parser: RowParser, *, held_out: bool
 ) -> tuple[str, Rows]:
     """Returns a name for messages, and the rows. A `DatasetDict` gives those of one split."""
     name, split = str(data), ""
@@ -34,13 +34,13 @@ def memory_rows(
         raise InputError(f"split={source.split} has no effect: {data} has no splits")
     table = data.tables[split]
     if not isinstance(table, list):
-        return name, _checked(_dataset_rows(table, shape), shape)
+        return name, _checked(_dataset_rows(table, parser), parser)
     if data.kind == "DataFrame":
-        return name, _checked(_frame_rows(table, shape), shape)
-    return name, _checked(enumerate(table, start=1), shape)
+        return name, _checked(_frame_rows(table, parser), parser)
+    return name, _checked(enumerate(table, start=1), parser)
 
 
-def _checked(rows: Rows, shape: Shape) -> Rows:
+def _checked(rows: Rows, parser: RowParser) -> Rows:
     """Yields a copy of each row, so that a judger that changes a column spares the config."""
     for number, row in rows:
         if row is not None:
@@ -48,16 +48,16 @@ def _checked(rows: Rows, shape: Shape) -> Rows:
                 check_nesting(row)
             except RowError as error:
                 raise RowError(str(error), number) from None
-            if "path" in row and shape.question_in(row) is None:
+            if "path" in row and parser.question_in(row) is None:
                 raise RowError(
-                    f"no value in {shape.wanted_question}; it has {', '.join(row):.300}. If it is "
+                    f"no value in {parser.wanted_question}; it has {', '.join(row):.300}. If it is "
                     f"meant as a source, its keys can be {', '.join(Source.model_fields)}",
                     number,
                 )
         yield number, deepcopy(row)
 
 
-def _frame_rows(rows: list[Row], shape: Shape) -> Rows:
+def _frame_rows(rows: list[Row], parser: RowParser) -> Rows:
     """Yields a DataFrame's rows with the integers restored that pandas has made floats.
 
     It does that to a column with a missing value or one decimal, and a gold 4 must not become 4.0.
@@ -66,7 +66,7 @@ def _frame_rows(rows: list[Row], shape: Shape) -> Rows:
     widened = [name for name in names if _is_integers_with_gaps(rows, name)]
     for number, row in enumerate(rows, start=1):
         restored = row | {name: int(row[name]) for name in widened if row[name] is not None}
-        column = shape.answer_in(restored)
+        column = parser.answer_in(restored)
         gold = restored.get(column or "")
         if column and isinstance(gold, float) and gold.is_integer():
             if abs(gold) >= _EXACT_INTEGERS:
@@ -87,11 +87,11 @@ def _is_integers_with_gaps(rows: list[Row], column: str) -> bool:
     )
 
 
-def _dataset_rows(dataset: "Dataset", shape: Shape) -> Rows:
+def _dataset_rows(dataset: "Dataset", parser: RowParser) -> Rows:
     """Yields a `Dataset`'s rows. As with parquet, repeats never become Python rows."""
     from xdapo.data.repeats import RepeatFinder  # pyarrow is slow to import
 
-    finder, done = RepeatFinder(shape), 0
+    finder, done = RepeatFinder(parser), 0
     fresh: list[int] = []
     for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
         for batch in table.combine_chunks().to_batches():

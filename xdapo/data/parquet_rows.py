@@ -7,15 +7,15 @@ import pyarrow.parquet as pq
 
 from xdapo.data.repeats import RepeatFinder
 from xdapo.data.rows import MAX_NESTING, MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, RowError, Rows
-from xdapo.data.shapes import Shape
+from xdapo.data.shapes import RowParser
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 512_000_000  # at worst
 
 
-def parquet_rows(path: Path, shape: Shape, with_repeats: bool) -> Rows:
+def parquet_rows(path: Path, parser: RowParser, with_repeats: bool) -> Rows:
     """Yields a file's rows. Unless `with_repeats`, a row that repeats an earlier one is None."""
-    finder, done = RepeatFinder(shape), 0
+    finder, done = RepeatFinder(parser), 0
     try:
         file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
         if _depth(pa.struct(file.schema_arrow)) > MAX_NESTING:

@@ -15,7 +15,7 @@ from xdapo.data.golds import same_gold
 from xdapo.data.locate import locate
 from xdapo.data.memory_rows import memory_rows
 from xdapo.data.rows import RowError, Rows
-from xdapo.data.shapes import Shape
+from xdapo.data.shapes import RowParser
 from xdapo.errors import InputError
 from xdapo.types import Messages, Problem
 
@@ -69,10 +69,10 @@ def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource
 
     `held_out` means that it is for evaluation, which decides the default split and has no limit.
     """
-    loaded, shape = LoadedSource(source), Shape(source)
+    loaded, parser = LoadedSource(source), RowParser(source)
     counts, first_conflict = loaded.counts, ""
     problems: dict[str, Problem] = {}
-    for name, rows in _files(source, shape, held_out):
+    for name, rows in _files(source, parser, held_out):
         counts.files += 1
         before = counts.rows
         with naming_file_in_errors(name):
@@ -81,7 +81,7 @@ def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource
                 if row is None:
                     continue
                 try:
-                    messages, answer, columns, is_goldless = shape.parse(row)
+                    messages, answer, columns, is_goldless = parser.parse(row)
                 except RowError as error:
                     raise RowError(str(error), number) from None
                 problem_id = _problem_id(messages)
@@ -99,7 +99,7 @@ def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource
                         first_conflict = f"row {number}{file}"
         if counts.rows == before:  # also one file of many: its export may have failed
             raise InputError(f"{name} holds no problems")
-    loaded.problems, loaded.columns = list(problems.values()), list(shape.used)
+    loaded.problems, loaded.columns = list(problems.values()), list(parser.used)
     counts.distinct, counts.conflicts = len(problems), loaded.drop(loaded.disputed)
     if counts.rows > counts.distinct:
         log.info("%s: %d rows hold %d distinct problems", source.name, counts.rows, counts.distinct)
@@ -117,13 +117,13 @@ def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource
     return loaded
 
 
-def _files(source: Source, shape: Shape, held_out: bool) -> Iterator[tuple[str, Rows]]:
+def _files(source: Source, parser: RowParser, held_out: bool) -> Iterator[tuple[str, Rows]]:
     """Yields the name and the rows of each file. The demo and data in memory count as one file."""
     if isinstance(source.path, InMemoryData):
-        yield memory_rows(source.path, source, shape, held_out=held_out)
+        yield memory_rows(source.path, source, parser, held_out=held_out)
     elif source.path != DEMO:
         for file in locate(source, held_out=held_out):
-            yield file.name, read_rows(file.path, source, shape, file.key)
+            yield file.name, read_rows(file.path, source, parser, file.key)
     elif source.split or source.subset:
         raise InputError("the demo has no split or subset to choose")
     else:

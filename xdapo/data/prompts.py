@@ -61,7 +61,7 @@ class Renderer:
             raise InputError(f"the chat template fails on {what}: {error}") from None
         return text
 
-    def between_turns(self, observation: str, last_token: int) -> Ids:
+    def observation_ids(self, observation: str, last_token: int) -> Ids:
         """Returns the tokens from the end of the model's turn to the start of its next one.
 
         They hold `observation` as a user's message. Nothing earlier is tokenized again.

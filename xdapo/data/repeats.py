@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pyarrow as pa
 
-from xdapo.data.shapes import Shape
+from xdapo.data.shapes import RowParser
 
 _REMEMBERED = 200_000  # rows; repeats of later ones are found by their ids, more slowly
 
@@ -16,14 +16,14 @@ _REMEMBERED = 200_000  # rows; repeats of later ones are found by their ids, mor
 class RepeatFinder:
     """Remembers the question and answer columns of the rows that it has seen."""
 
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
+    def __init__(self, parser: RowParser) -> None:
+        self._parser = parser
         self._seen: set[Hashable] = set()
 
     def new_places(self, batch: pa.RecordBatch) -> list[int]:
         """Returns the indices of the batch's rows that repeat no earlier row."""
         names = batch.schema.names
-        columns = [batch.column(i) for i, name in enumerate(names) if self._shape.may_read(name)]
+        columns = [batch.column(i) for i, name in enumerate(names) if self._parser.may_read(name)]
         places = []
         for place, key in enumerate(_row_keys(columns, len(batch))):
             if key not in self._seen:

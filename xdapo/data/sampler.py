@@ -66,7 +66,7 @@ class ProblemSampler:
         number = self.drawn
         self.drawn += 1
         rollouts = [
-            Rollout(stream(self._seed, number, sibling), self._config.temperature)
+            Rollout(derive_seed(self._seed, number, sibling), self._config.temperature)
             for sibling in range(self._config.samples)
         ]
         return Group(number, self._problem(*self._source_of(number)), rollouts)
@@ -105,6 +105,6 @@ class ProblemSampler:
         return self._problems[start + self._orders[source][1][place]]
 
 
-def stream(*key: int | str) -> int:
+def derive_seed(*key: int | str) -> int:
     """Returns the 64-bit seed of an independent random stream, derived from `key`."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())

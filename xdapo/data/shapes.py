@@ -42,7 +42,7 @@ def normalize_name(name: str) -> str:
     return "_".join(name.lower().split())
 
 
-class Shape:
+class RowParser:
     """Finds which columns of a source's rows hold the question and the answer, and reads them."""
 
     def __init__(self, source: Source) -> None:

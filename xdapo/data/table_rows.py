@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import TextIO
 
 from xdapo.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, RowError, Rows, explain_decode_error
-from xdapo.data.shapes import Shape, normalize_name
+from xdapo.data.shapes import RowParser, normalize_name
 
 HEADER_LINES = 30  # the header is among this many first lines
 _LONGEST_HEADER = 100_000  # characters
@@ -33,7 +33,7 @@ class _Header:
     is_padded: bool  # as in `question, answer`: spaces around a cell are no part of it
 
 
-def table_rows(text: TextIO, shape: Shape, default_separator: str) -> Rows:
+def table_rows(text: TextIO, parser: RowParser, default_separator: str) -> Rows:
     """Yields a table's rows, each numbered by the line that it starts on.
 
     `default_separator` is for a header of one column, which shows none.
@@ -47,8 +47,8 @@ def table_rows(text: TextIO, shape: Shape, default_separator: str) -> Rows:
             break
     if not "".join(top).strip():
         return
-    header = _find_header(top, shape, default_separator + _SEPARATORS)
-    answer = shape.answer_in(dict.fromkeys(header.names, ""))
+    header = _find_header(top, parser, default_separator + _SEPARATORS)
+    answer = parser.answer_in(dict.fromkeys(header.names, ""))
     for number, cells in _records(chain(top[header.line :], lines), header):
         if not "".join(cells).strip() or _is_header_again(cells, header):
             continue
@@ -74,7 +74,7 @@ def _lines(text: TextIO) -> Iterator[str]:
         raise RowError(cause, number + lines_before) from None
 
 
-def _find_header(lines: list[str], shape: Shape, separators: str) -> _Header:
+def _find_header(lines: list[str], parser: RowParser, separators: str) -> _Header:
     """Returns the first line that names a question and an answer; failing that, a question."""
     found = []
     for number, line in enumerate(lines, start=1):
@@ -85,17 +85,17 @@ def _find_header(lines: list[str], shape: Shape, separators: str) -> _Header:
             names = [normalize_name(cell) for cell in cells]
             while names and not names[-1]:
                 names.pop()
-            if shape.question_in(columns := dict.fromkeys(names, "")):
+            if parser.question_in(columns := dict.fromkeys(names, "")):
                 header = _Header(number, names, separator, f"{separator} " in line)
-                found.append((shape.answer_in(columns) is None, header))
+                found.append((parser.answer_in(columns) is None, header))
     if not found:
         first = next(line.strip() for line in lines if line.strip())
-        raise RowError(f"no header has {shape.wanted_question}; the first line is {first!r:.120}")
+        raise RowError(f"no header has {parser.wanted_question}; the first line is {first!r:.120}")
     lacks_answer, header = min(found, key=lambda candidate: candidate[0])
     if above := [line.strip() for line in lines[: header.line - 1] if line.strip(", ;\t|\n")]:
         # Under an unknown header, a cell of data such as "text" can pass for a column's name.
         if lacks_answer and len(header.names) > 1 and _is_as_wide(above[0], header):
-            raise RowError(f"no header has {shape.wanted_question}; it has {above[0]!r:.120}")
+            raise RowError(f"no header has {parser.wanted_question}; it has {above[0]!r:.120}")
         log.info("the header is on line %d; skipped above it: %.80r", header.line, above[0])
     if twice := [name for name in header.names if name and header.names.count(name) > 1]:
         raise RowError(f"two columns are named {twice[0]}", header.line)

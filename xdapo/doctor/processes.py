@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from xdapo.cluster.store import StoreAddress, serve_store
-from xdapo.cluster.weight_sync.channel import Channel
-from xdapo.cluster.weight_sync.transfer import Manifest, receive, send
+from xdapo.cluster.weight_transfer.channel import Channel
+from xdapo.cluster.weight_transfer.stream import Manifest, receive_weights, send_weights
 from xdapo.config import VLLM, Model
 from xdapo.doctor import workloads
 from xdapo.doctor.machine import CheckResult, Target
@@ -127,7 +127,7 @@ def check_weight_sync(devices: list[torch.device]) -> CheckResult:
 def _send(manifest: Manifest, channels: list[Channel], device: torch.device) -> Checksums:
     _set_device(device)
     weights = ((name, w.detach()) for name, w in named_weights(random_model(TINY, device)).items())
-    checksums, failures = send(weights, manifest, channels, device, with_checksums=True)
+    checksums, failures = send_weights(weights, manifest, channels, device, with_checksums=True)
     if failures:
         raise StallError("; ".join(failures.values()))
     return checksums
@@ -135,7 +135,9 @@ def _send(manifest: Manifest, channels: list[Channel], device: torch.device) -> 
 
 def _receive(manifest: Manifest, channel: Channel, device: torch.device) -> Checksums:
     _set_device(device)
-    return {name: checksum(tensor) for name, tensor in receive(manifest, [channel], 0, device)}
+    return {
+        name: checksum(tensor) for name, tensor in receive_weights(manifest, [channel], 0, device)
+    }
 
 
 def check_vllm(target: Target) -> CheckResult:

@@ -11,11 +11,15 @@ _ATTEMPTS = 3
 
 
 class AgentLoop(Protocol):
+    """Generates a rollout one turn at a time. All its state is in the rollout."""
+
     async def __call__(self, engine: Generator, group: Group, rollout: Rollout) -> bool:
         """Extends the rollout by a turn, through any interruptions. Returns whether one follows."""
 
 
 class SingleTurn:
+    """Generates one response, and asks the engine again whenever that interrupts it."""
+
     def __init__(self, sampling: Sampling, wants_routes: bool = False) -> None:
         self.sampling = sampling
         self._wants_routes = wants_routes

@@ -26,7 +26,10 @@ To call one, write this and end your turn:
 
 
 class ToolEnvironment:
-    """A bad call, and a tool's own error, go back to the model, which can learn from them."""
+    """Runs the tool calls in the model's last turn, and returns their results.
+
+    A bad call, and a tool's own error, go back to the model, which can learn from them.
+    """
 
     def __init__(self, config: c.Tools) -> None:
         self._calls = UserCalls("agent", config.workers, config.timeout_s)
@@ -51,7 +54,8 @@ class ToolEnvironment:
     async def __call__(self, messages: Messages, problem: Problem) -> str | None:
         calls = _CALL.findall(messages[-1]["content"].rpartition("</think>")[2])
         results = [await self._run(call) for call in calls[:_MAX_CALLS]]
-        results += [f"Error: only {_MAX_CALLS} calls a turn are run"] * (len(calls) > _MAX_CALLS)
+        if len(calls) > _MAX_CALLS:
+            results.append(f"Error: only {_MAX_CALLS} calls a turn are run")
         return "\n".join(f"<tool_response>\n{text}\n</tool_response>" for text in results) or None
 
     async def _run(self, text: str) -> str:
@@ -77,6 +81,8 @@ def _untitled(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 class DialogueEnvironment:
+    """Answers each turn with what the user's `reply` function returns."""
+
     instructions = None
 
     def __init__(self, config: c.Dialogue) -> None:

@@ -7,32 +7,35 @@ from xdapo.engine.protocol import Generator
 from xdapo.envs.agent_loop import SingleTurn
 from xdapo.types import Finish, Group, Ids, Messages, Problem, Rollout
 
-Environment = Callable[[Messages, Problem], Awaitable[str | None]]  # None ends the rollout
+# Given the conversation so far, it returns the next observation, or None to end the rollout.
+Environment = Callable[[Messages, Problem], Awaitable[str | None]]
 
 
 class MultiTurn:
+    """Generates a turn, and appends the environment's observation if there is one."""
+
     def __init__(
         self,
         turn: SingleTurn,
-        reply: Environment,
+        environment: Environment,
         max_turns: int,
         renderer: Renderer,
-        text_of: Callable[[Ids], str],
+        decode: Callable[[Ids], str],
     ) -> None:
         self._turn = turn
-        self._reply = reply
+        self._environment = environment
         self._max_turns = max_turns
         self._renderer = renderer
-        self._text_of = text_of
+        self._decode = decode
 
     async def __call__(self, engine: Generator, group: Group, rollout: Rollout) -> bool:
         await self._turn(engine, group, rollout)
         if rollout.finish is Finish.LENGTH or len(rollout.observations) + 1 >= self._max_turns:
             return False
-        text = await self._reply(self._messages(group.problem, rollout), group.problem)
+        text = await self._environment(self._messages(group.problem, rollout), group.problem)
         if text is None:
             return False
-        ids = self._renderer.between_turns(text, int(rollout.ids[-1]))
+        ids = self._renderer.observation_ids(text, int(rollout.ids[-1]))
         if len(rollout.ids) + len(ids) >= self._turn.sampling.max_tokens:
             rollout.finish = Finish.LENGTH
             return False
@@ -40,9 +43,10 @@ class MultiTurn:
         return True
 
     def _messages(self, problem: Problem, rollout: Rollout) -> Messages:
+        """Returns the conversation so far: the prompt, and then turns and observations."""
         messages = [dict(message) for message in problem.messages]
-        for turn, reply in zip(rollout.turns(), (*rollout.observations, None), strict=True):
-            messages.append({"role": "assistant", "content": self._text_of(turn)})
-            if reply:
-                messages.append({"role": "user", "content": reply.text})
+        for turn, observation in zip(rollout.turns(), (*rollout.observations, None), strict=True):
+            messages.append({"role": "assistant", "content": self._decode(turn)})
+            if observation:
+                messages.append({"role": "user", "content": observation.text})
         return messages

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from xdapo.config import LoRA
-from xdapo.config.messages import unknown
+from xdapo.config.messages import unknown_name_message
 from xdapo.errors import InputError
 from xdapo.model.backbone import inner_linear_layers
 from xdapo.model.routing import expert_blocks
@@ -34,7 +34,7 @@ def target_layers(model: PreTrainedModel, config: LoRA) -> dict[str, nn.Linear]:
     kinds = dict.fromkeys(name.rpartition(".")[2] for name in layers)
     for target in config.targets or ():
         if target not in kinds:
-            raise InputError(f"model.lora.targets: {unknown('layer', target, kinds)}")
+            raise InputError(f"model.lora.targets: {unknown_name_message('layer', target, kinds)}")
     wanted = config.targets or kinds
     return {name: layer for name, layer in layers.items() if name.rpartition(".")[2] in wanted}
 

@@ -23,7 +23,7 @@ from transformers import (
 )
 
 from xdapo.config import LoRA, Model
-from xdapo.config.messages import unknown
+from xdapo.config.messages import unknown_name_message
 from xdapo.errors import InputError
 from xdapo.model.lora import add_adapters, require_peft, with_adapter_merged
 from xdapo.types import Ids
@@ -182,7 +182,8 @@ def _merge_overrides(stored: PreTrainedConfig, overrides: dict[str, Any]) -> dic
     merged = {}
     for name, value in overrides.items():
         if not hasattr(stored, name):
-            raise InputError(f"model.config_overrides: {unknown('key', name, stored.to_dict())}")
+            message = unknown_name_message("key", name, stored.to_dict())
+            raise InputError(f"model.config_overrides: {message}")
         current = getattr(stored, name)
         if isinstance(current, dict) and isinstance(value, dict):
             merged[name] = current | value

@@ -1,9 +1,12 @@
-"""What the terminal shows: a line for each step, and on a real terminal a live progress bar."""
+"""What standard error shows: notices, a line for each step, and the progress within a step."""
 
+import asyncio
 import logging
 import re
 import sys
+import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
@@ -12,11 +15,12 @@ from typing import Any, TextIO, cast
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from xdapo.config import Experiment
 from xdapo.types import Metrics
 
 
 class _StandardError:
-    """A reader that has gone away, such as `tee` after Ctrl-C, must not cost the run."""
+    """Writes to standard error, and survives a reader that has gone, like `tee` after Ctrl-C."""
 
     def write(self, text: str) -> None:
         with suppress(OSError):
@@ -30,14 +34,22 @@ class _StandardError:
         return getattr(self._stream(), name)
 
     def _stream(self) -> Any:
-        """While its bar is live, rich puts a proxy there that prints through this console."""
+        """Returns the real stream: a live bar swaps in a proxy that prints through this console."""
         return getattr(sys.stderr, "rich_proxied_file", sys.stderr)
 
 
 console = Console(
-    file=cast(TextIO, _StandardError()), markup=False, highlight=False, emoji=False, soft_wrap=True
+    file=cast(TextIO, _StandardError()),
+    markup=False,
+    highlight=False,
+    emoji=False,
+    soft_wrap=True,
+    # A notebook gets plain lines. Its kernel claims to be a terminal, but cannot redraw a bar.
+    force_jupyter=False,
+    force_terminal=False if Console().is_jupyter else None,
 )
 
+_QUIET_S = 30.0  # off a terminal, how long one activity may last before a line tells of it
 _STEP_FIGURES = (
     ("rollout/accuracy", "accuracy {:.0%}"),
     ("rollout/mean_tokens", "length {:.0f}"),
@@ -61,17 +73,25 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 
 
 def say(text: str, style: str | None = None) -> None:
-    """A message may quote a response or a file, whose terminal codes are shown and not obeyed."""
+    """Prints a message. Terminal codes in a response or file that it quotes are shown as text."""
     console.print(_CONTROLS.sub(lambda mark: ascii(mark[0])[1:-1], text), style=style)
 
 
+def show_config(experiment: Experiment) -> None:
+    """Prints the name of a loaded config, which of its sizes was chosen, and its overrides."""
+    say(f"{experiment.name}: {experiment._size}" if experiment._size else experiment.name)
+    for override in experiment._overrides:
+        say(f"override: {override}")
+
+
 def show_evaluation(title: str, figures: Metrics) -> None:
+    """Prints one evaluation set's scores as a line."""
     k = figures["samples"]
     votes = tuple((key, key + " {:.1%}") for key in (f"pass@{k}", f"maj@{k}"))
     say(f"{title}  {_figures(_EVAL_FIGURES[:3] + votes + _EVAL_FIGURES[3:], figures)}", "bold")
 
 
-class _Notices(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             say(f"warning: {record.getMessage()}", style="yellow")
@@ -80,14 +100,18 @@ class _Notices(logging.Handler):
 
 
 def show_notices() -> None:
-    """Sends the package's log to standard error."""
+    """Sends the package's log to standard error, unless the user has given it a handler."""
     logger = logging.getLogger("xdapo")
-    logger.handlers = [_Notices()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    if not logger.handlers:
+        logger.addHandler(_ConsoleHandler())
+        logger.propagate = False
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
 
 
-class Display:
+class ProgressDisplay:
+    """Shows what a run is doing: by a live bar on a terminal, and elsewhere by occasional lines."""
+
     def __init__(self) -> None:
         self._durations: deque[float] = deque(maxlen=10)
         self._bar = Progress(
@@ -102,20 +126,37 @@ class Display:
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("", left="")
+        self._next_line: asyncio.TimerHandle | None = None
 
-    def start(self, step: int, total_steps: int) -> None:
+    def start_bar(self, step: int, total_steps: int) -> None:
         self._bar.update(self._task, completed=step, total=total_steps)
         if console.is_terminal:
             self._bar.start()
 
-    def stop(self) -> None:
-        if console.is_terminal:
+    def close(self) -> None:
+        if self._next_line:
+            self._next_line.cancel()
+        if self._bar.live.is_started:
             self._bar.stop()
 
-    def doing(self, activity: str) -> None:
+    def set_activity(self, activity: str, describe: Callable[[], str] | None = None) -> None:
+        """Names what the run does from now on. `describe` says how far that has come."""
         self._bar.update(self._task, description=activity)
+        if self._bar.live.is_started:
+            return
+        loop, started = asyncio.get_running_loop(), time.monotonic()
 
-    def step(self, step: int, total_steps: int, metrics: Metrics) -> None:
+        def print_line() -> None:
+            line = f"{activity} for {timedelta(seconds=round(time.monotonic() - started))}"
+            say(f"{line}: {describe()}" if describe else line)
+            self._next_line = loop.call_later(_QUIET_S, print_line)
+
+        if self._next_line:
+            self._next_line.cancel()
+        self._next_line = loop.call_later(_QUIET_S, print_line)
+
+    def show_step(self, step: int, total_steps: int, metrics: Metrics) -> None:
+        """Prints a step's line, and estimates the time left from the last few steps."""
         self._durations.append(metrics["time/step_s"] or 0.0)
         left = f"{timedelta(seconds=round(fmean(self._durations) * (total_steps - step)))} left"
         self._bar.update(self._task, completed=step, total=total_steps, left=left)

@@ -28,14 +28,14 @@ def check_health(rows: Rows, settings: Settings) -> dict[str, str]:
     return found
 
 
-def dotted(section: Any, prefix: str = "") -> Settings:
+def flatten_settings(section: Any, prefix: str = "") -> Settings:
     """Flattens a config's JSON into one dict, with keys such as "trainer.lr"."""
     settings: Settings = {}
     if not isinstance(section, dict):
         return settings
     for key, value in section.items():
         if isinstance(value, dict) and value:
-            settings |= dotted(value, f"{prefix}{key}.")
+            settings |= flatten_settings(value, f"{prefix}{key}.")
         else:
             settings[prefix + key] = value
     return settings

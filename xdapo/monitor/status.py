@@ -11,6 +11,8 @@ HEARTBEAT_S = 10
 
 
 class Status:
+    """Keeps status.json up to date, from a thread that a busy event loop cannot hold up."""
+
     def __init__(self, run: Path) -> None:
         self._path = run / "status.json"
         self._values: dict[str, Any] = {"state": "running", "activity": "starting"}
@@ -22,7 +24,7 @@ class Status:
         self._values = self._values | values
         self._changed.set()
 
-    def end(self, state: str, message: str | None) -> None:
+    def end(self, state: str, message: str | None = None) -> None:
         self.update(state=state, activity=None, message=message)
         self._thread.join(HEARTBEAT_S)
 

@@ -13,7 +13,7 @@ def pass_at(k: int, correct: Sequence[bool]) -> float:
     return 1 - math.comb(len(correct) - sum(correct), k) / math.comb(len(correct), k)
 
 
-def majority(votes: Sequence[tuple[Hashable, bool]]) -> float:
+def majority_at_k(votes: Sequence[tuple[Hashable, bool]]) -> float:
     """Returns 1 if the commonest answer is right, else 0; on a tie, the mean over those tied.
 
     Each vote is a response's answer, and whether that response was judged right.
@@ -27,7 +27,7 @@ def majority(votes: Sequence[tuple[Hashable, bool]]) -> float:
     return fmean(fmean(correct) for correct in by_answer.values() if len(correct) == most)
 
 
-def interval(scores: Sequence[float]) -> tuple[float, float]:
+def confidence_interval(scores: Sequence[float]) -> tuple[float, float]:
     """Returns a 95% confidence interval for the mean of per-problem scores in [0, 1].
 
     It is Wilson's, for as many 0-or-1 problems as would give the mean the same variance.

@@ -3,21 +3,21 @@
 import asyncio
 import logging
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from xdapo.data.sampler import stream
+from xdapo.config import Experiment
+from xdapo.data.sampler import derive_seed
 from xdapo.engine.protocol import Generator
-from xdapo.envs.agent_loop import AgentLoop
 from xdapo.errors import describe
 from xdapo.judge.math.plain import plain_number
-from xdapo.judge.scorer import Scorer
-from xdapo.orchestrator.estimators import interval, majority, pass_at
+from xdapo.orchestrator.driver import RolloutDriver
+from xdapo.orchestrator.estimators import confidence_interval, majority_at_k, pass_at
 from xdapo.orchestrator.metrics import response_metrics
-from xdapo.orchestrator.samples import Sample, sample_rows
-from xdapo.orchestrator.setup import Plan
-from xdapo.types import Group, Metrics, Rollout
+from xdapo.orchestrator.samples import SampleFormatter, SampleRow
+from xdapo.types import Group, Metrics, Problem, Rollout
+from xdapo.utils.tasks import cancel_all
 from xdapo.utils.user_code import UserCalls
 
 _METRICS_S = 600  # for the user's function
@@ -27,85 +27,100 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The scores of each evaluation set, and the responses behind them."""
+
     by_set: dict[str, Metrics]
-    samples: list[Sample]
-    has_names: bool
+    samples: list[SampleRow]
+    has_names: bool  # whether the config names its sets
+
+    @property
+    def by_title(self) -> dict[str, Metrics]:
+        """The scores under the titles that the terminal shows."""
+        return {name if self.has_names else "eval": row for name, row in self.by_set.items()}
 
     @property
     def metrics(self) -> Metrics:
-        """The first set is the headline."""
+        """The scores as `eval/` metrics. The first set's are also the headline, with no name."""
         row = {f"eval/{key}": value for key, value in next(iter(self.by_set.values())).items()}
-        for name, figures in self.by_set.items() if self.has_names else ():
-            row |= {f"eval/{name}/{key}": value for key, value in figures.items()}
+        if self.has_names:
+            for name, figures in self.by_set.items():
+                row |= {f"eval/{name}/{key}": value for key, value in figures.items()}
         return row
 
 
 class Evaluator:
-    def __init__(self, plan: Plan, engine: Generator) -> None:
-        self._plan = plan
-        self._engine = engine
+    """Generates and judges responses to the held-out problems, and sums them up by set."""
 
-    async def run(self) -> Evaluation:
-        plan, config = self._plan, self._plan.experiment.evaluator
-        assert config
+    def __init__(
+        self,
+        experiment: Experiment,
+        problems: dict[str, list[Problem]],
+        build_driver: Callable[[str], RolloutDriver],
+        sample_formatter: SampleFormatter,
+    ) -> None:
+        """`problems` are by set, and `build_driver` gives a driver with a set's sampling."""
+        self._config = experiment.evaluator
+        self._sets = experiment.eval_sets
+        self._seed = experiment.seed
+        self._problems = problems
+        self._build_driver = build_driver
+        self._sample_formatter = sample_formatter
+        self._drivers: dict[str, RolloutDriver] = {}
+
+    async def run(self, engine: Generator) -> Evaluation:
+        """Evaluates the weights that the engine holds."""
+        assert self._config
         groups = self._draw()
-        tasks = []
-        for name, sampling in plan.eval_sampling.items():
-            agent = plan.agent(sampling)
-            judge = Scorer(
-                plan.judger, plan.experiment.judger, plan.last_turn_text, None, sampling.max_tokens
-            )
-            tasks += [
-                asyncio.create_task(self._answer(agent, judge, group, rollout))
-                for group in groups[name]
-                for rollout in group.rollouts
-            ]
+        self._drivers = {name: self._build_driver(name) for name in self._sets}
+        tasks = [
+            asyncio.create_task(driver.run(engine, group, rollout))
+            for name, driver in self._drivers.items()
+            for group in groups[name]
+            for rollout in group.rollouts
+        ]
         try:
             await asyncio.gather(*tasks)
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_all(*tasks)
 
         by_set, samples = {}, []
-        for name, own in groups.items():
-            rows = await asyncio.to_thread(self._rows, name, own)
-            by_set[name] = score(own) | await self._custom_metrics(rows)
+        for name, set_groups in groups.items():
+            rows = await asyncio.to_thread(self._rows, name, set_groups)
+            by_set[name] = score(set_groups) | await self._custom_metrics(rows)
             samples += rows
-        return Evaluation(by_set, samples, has_names=bool(config.sets))
+        return Evaluation(by_set, samples, has_names=bool(self._config.sets))
+
+    def describe_progress(self) -> str:
+        """Says how far the running evaluation has come, for a line of progress."""
+        finished = sum(driver.finished for driver in self._drivers.values())
+        total = sum(len(self._problems[n]) * config.samples for n, config in self._sets.items())
+        return f"{finished} of {total} responses finished"
 
     def _draw(self) -> dict[str, list[Group]]:
-        """Seeds are the same at every step, so that a change in the score is the model's."""
-        experiment, problems = self._plan.experiment, self._plan.corpus.eval_sets
+        """Returns each set's empty groups. Their seeds never change, so only the model does."""
         # Engines serve lower numbers first, and training has none below 0.
-        numbers = iter(range(-sum(map(len, problems.values())), 0))
-        groups: dict[str, list[Group]] = {name: [] for name in problems}
-        for name, config in experiment.eval_sets.items():
-            for problem in problems[name]:
-                seeds = (stream(experiment.seed, problem.id, n) for n in range(config.samples))
+        numbers = iter(range(-sum(map(len, self._problems.values())), 0))
+        groups: dict[str, list[Group]] = {name: [] for name in self._problems}
+        for name, config in self._sets.items():
+            for problem in self._problems[name]:
+                seeds = (derive_seed(self._seed, problem.id, n) for n in range(config.samples))
                 rollouts = [Rollout(seed, config.temperature) for seed in seeds]
                 groups[name].append(Group(next(numbers), problem, rollouts))
         return groups
 
-    async def _answer(
-        self, agent: AgentLoop, judge: Scorer, group: Group, rollout: Rollout
-    ) -> None:
-        while await agent(self._engine, group, rollout):
-            pass
-        await judge(group.problem, rollout)
-
-    def _rows(self, name: str, groups: list[Group]) -> list[Sample]:
+    def _rows(self, name: str, groups: list[Group]) -> list[SampleRow]:
         samples = ((group, rollout, "evaluated") for group in groups for rollout in group.rollouts)
         first = groups[0].number
-        rows = sample_rows(self._plan, samples)
+        rows = self._sample_formatter.rows(samples)
         return [row | {"set": name, "group": row["group"] - first} for row in rows]
 
-    async def _custom_metrics(self, rows: list[Sample]) -> Metrics:
-        config = self._plan.experiment.evaluator
+    async def _custom_metrics(self, rows: list[SampleRow]) -> Metrics:
+        """Calls the user's `evaluator.metrics`. Its failure is a warning, and ends no run."""
+        config = self._config
         if not config or not config.metrics:
             return {}
         try:
-            calls = UserCalls("function", 1, _METRICS_S, is_set=False)
+            calls = UserCalls("function", 1, _METRICS_S, has_timeout_field=False)
             result = await calls.run(config.metrics, ([dict(row) for row in rows],), {})
             if not isinstance(result, Mapping):
                 result = {getattr(config.metrics, "__name__", "metric").strip("<>"): result}
@@ -117,30 +132,36 @@ class Evaluator:
 
 
 def score(groups: list[Group]) -> Metrics:
-    """Each problem counts once, whatever number of its responses the judger could judge."""
+    """Returns a set's scores. A problem counts once, however many of its responses were judged."""
     k = len(groups[0].rollouts)
-    figures = {key[1:]: value for key, value in response_metrics("", groups).items()}
+    figures = response_metrics(groups)
     figures |= {"problems": len(groups), "samples": k}
     if figures["accuracy"] is None:
         return figures
-    verdicts = [own for group in groups if (own := [v for _, v in group.verdicts()])]
-    marks = [[bool(verdict.correct) for verdict in own] for own in verdicts]
-    scores = {"accuracy": [fmean(own) for own in marks]}
+    verdicts = [[v for _, v in group.verdicts()] for group in groups if group.verdicts()]
+    marks = [[bool(verdict.correct) for verdict in siblings] for siblings in verdicts]
+    scores = {"accuracy": [fmean(siblings) for siblings in marks]}
     if k > 1:
         for size in sorted({k, *(2**n for n in range(1, k.bit_length()))}):
-            scores[f"pass@{size}"] = [pass_at(min(size, len(own)), own) for own in marks]
-        if any(verdict.answer is not None for own in verdicts for verdict in own):
-            votes = [
-                [(_ballot(v.answer), bool(v.correct)) for v in own if v.answer] for own in verdicts
+            scores[f"pass@{size}"] = [
+                pass_at(min(size, len(siblings)), siblings) for siblings in marks
             ]
-            scores[f"maj@{k}"] = [majority(own) for own in votes]
+        if any(verdict.answer is not None for siblings in verdicts for verdict in siblings):
+            votes = [
+                [(_vote_key(v.answer), bool(v.correct)) for v in siblings if v.answer]
+                for siblings in verdicts
+            ]
+            scores[f"maj@{k}"] = [majority_at_k(siblings) for siblings in votes]
     for name, values in scores.items():
-        low, high = interval(values)
+        low, high = confidence_interval(values)
         figures |= {name: fmean(values), f"{name}_low": low, f"{name}_high": high}
     return figures
 
 
-def _ballot(answer: str) -> Hashable:
-    """Equal numbers vote together. The gold plays no part, or the vote would lean towards it."""
+def _vote_key(answer: str) -> Hashable:
+    """Returns what an answer votes for in maj@k, where equal numbers count as one answer.
+
+    The gold plays no part, or the vote would lean towards it.
+    """
     number = plain_number(answer)
     return "".join(answer.split()) if number is None else number

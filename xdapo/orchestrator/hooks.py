@@ -1,87 +1,118 @@
-"""What is due between steps: samples, the metrics' row, an evaluation, an export, a checkpoint.
+"""What happens between steps: samples, metrics, exports, evaluations, checkpoints and callbacks.
 
-Each is skipped if it is done, so the same code completes a step that a crash cut short.
+A checkpoint is written
+- after each step that `checkpoint.every` or `checkpoint.keep_every` divides,
+- after the best evaluation so far, with `checkpoint.keep_best`,
+- after a resume has replayed steps from the journal,
+- and when the run finishes, fails or is interrupted.
+
+Each hook skips what is done already, so the same code completes a step that a crash cut short.
 """
 
 import asyncio
+import inspect
 import logging
 import time
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xdapo.checkpoint.checkpoints import best_step, checkpoint_steps
 from xdapo.checkpoint.folder import RunFolder, sample_file
+from xdapo.config import Experiment
+from xdapo.errors import StopTraining
 from xdapo.monitor.console import show_evaluation
-from xdapo.monitor.metrics import eval_scores
+from xdapo.monitor.metrics import eval_scores, has_evaluation, is_training_row
 from xdapo.monitor.monitor import Monitor
 from xdapo.orchestrator.buffer.ledger import Settled
 from xdapo.orchestrator.checkpoint_manager import CheckpointManager
 from xdapo.orchestrator.evaluator import Evaluator
-from xdapo.orchestrator.samples import sample_rows
-from xdapo.orchestrator.setup import Plan
-from xdapo.trainer.protocol import Trainer
+from xdapo.orchestrator.runtime import Runtime
+from xdapo.orchestrator.samples import SampleFormatter
 from xdapo.types import Metrics
 from xdapo.utils.disk import publishing, writing
+from xdapo.utils.tasks import run_to_completion
+from xdapo.utils.threads import in_own_thread
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger(__name__)
 
 
 class Hooks:
+    """Does what is due at the start of a run, after each step, and at the end."""
+
     def __init__(
         self,
-        plan: Plan,
+        experiment: Experiment,
+        *,
         folder: RunFolder,
-        history: CheckpointManager,
-        trainer: Trainer,
+        runtime: Runtime,
+        checkpoints: CheckpointManager,
         evaluator: Evaluator,
-        watch: Monitor,
+        monitor: Monitor,
+        sample_formatter: SampleFormatter,
+        tokenizer: "PreTrainedTokenizerBase",
     ) -> None:
-        self._plan = plan
+        self.stop_requested = False  # a callback has raised StopTraining
+        self._experiment = experiment
         self._folder = folder
-        self._history = history
-        self._trainer = trainer
+        self._runtime = runtime
+        self._checkpoints = checkpoints
         self._evaluator = evaluator
-        self._watch = watch
+        self._monitor = monitor
+        self._sample_formatter = sample_formatter
+        self._tokenizer = tokenizer
         self._row: Metrics = {}  # the last step's line of metrics.jsonl
         self._launched = time.perf_counter()
         self._earlier_s: float = folder.rows[-1].get("time/wall_s", 0) if folder.rows else 0
-        self._writing: asyncio.Task[None] | None = None
 
-    async def after_replay(self, step: int, settled: list[Settled], row: Metrics) -> None:
-        if step > self._folder.last_step():  # it was stopped before it could report
-            await self.save_step_samples(settled, step)
-            self._write_row(step, row)
+    @property
+    def wall_s(self) -> float:
+        """The run's duration so far. An earlier launch counts up to its last row of metrics."""
+        return self._earlier_s + time.perf_counter() - self._launched
+
+    async def after_replayed_step(self, step: int, settled: list[Settled], row: Metrics) -> None:
+        """Reports a step from the journal, if the run was killed before it could."""
+        if step > self._folder.last_step():
+            await self._save_samples(settled, step)
+            self._write_row(row)
 
     async def at_start(self, step: int, has_replayed: bool) -> None:
+        """Evaluates a new run's model, or completes the step that a resumed run stopped in."""
         if self._folder.rows and self._folder.last_step() == step:
             self._row = dict(self._folder.rows[-1])
-        await self._do_what_is_due(step, checkpoint=has_replayed)
+        await self._do_what_is_due(step)
+        if has_replayed:
+            await self._save_checkpoint()
 
     async def after_step(self, step: int, settled: list[Settled], row: Metrics) -> None:
+        """Saves the step's samples and metrics, does what is due, and calls the callbacks."""
+
         async def report() -> None:
-            await asyncio.to_thread(self._history.sync, step)
-            await self.save_step_samples(settled, step)
+            await asyncio.to_thread(self._checkpoints.flush_journal, step)
+            await self._save_samples(settled, step)
             self._row = row
 
-        await self._undisturbed(report())
+        await run_to_completion(report())
         await self._do_what_is_due(step)
+        await self._call_callbacks(step)
 
-    async def at_end(self, step: int) -> Path:
-        # With `epochs`, a step turns out to be the last only after its row is written.
-        if self._plan.experiment.evaluator:
+    async def at_end(self, step: int, settled: list[Settled]) -> Path:
+        """Evaluates and saves a finished run, and returns the folder of its final model."""
+        await self._save_samples(settled, step + 1)
+        # With `epochs` or a callback, a step turns out to be the last only after its hooks.
+        if self._experiment.evaluator:
             await self._evaluate(step)
-            self._flush()
+            self._write_row(self._row)
         await self._save_checkpoint()
         return await self._export("final")
 
     async def at_stop(self, step: int, settled: list[Settled], trainer_answers: bool) -> None:
-        """Saves what spares a replay, and what a run that ends early has to show."""
-        if self._writing and not self._writing.done():
-            await self._writing
-        self._flush()
-        await asyncio.to_thread(self._history.sync, step + 1)
-        await self.save_step_samples(settled, step + 1)
+        """Saves a run that ends early: a checkpoint that spares a replay, and its model so far."""
+        self._write_row(self._row)
+        await asyncio.to_thread(self._checkpoints.flush_journal, step + 1)
+        await self._save_samples(settled, step + 1)
         if step:
             log.info("the same command goes on after step %d", step)
         if not trainer_answers:
@@ -90,78 +121,90 @@ class Hooks:
             if self._folder.last_step() == step:
                 await self._save_checkpoint()
         finally:  # there may be room for the weights alone
-            if await self._trainer.has_learnt():
+            if await self._runtime.trainer.has_learnt():
                 log.info("the weights so far are in %s", await self._export("stopped"))
 
-    async def _do_what_is_due(self, step: int, checkpoint: bool = False) -> None:
-        experiment = self._plan.experiment
-        saving, evaluator = experiment.checkpoint, experiment.evaluator
-
-        def is_due(every: int | None) -> bool:
-            return every is not None and step % every == 0
-
-        is_first = "time/step_s" not in self._row  # of a run or a fork: nothing was trained
-        if not is_first and is_due(saving.export_every):
+    async def _do_what_is_due(self, step: int) -> None:
+        if is_training_row(self._row) and _divides(self._experiment.checkpoint.export_every, step):
             await self._export(f"step-{step}")
-        if evaluator and (
-            evaluator.at_start if is_first else is_due(evaluator.every) or step == experiment.steps
-        ):
+        if self._is_evaluation_due(step):
             await self._evaluate(step)
-        self._flush()
-        if saving.keep_best and "eval/reward" in self._row:
-            rivals = [*checkpoint_steps(self._folder.path), step]
-            checkpoint |= best_step(rivals, eval_scores(self._folder.rows)) == step
-        if checkpoint or is_due(saving.every) or is_due(saving.keep_every):
+        self._write_row(self._row)
+        if self._is_checkpoint_due(step):
             await self._save_checkpoint()
 
-    def _flush(self) -> None:
-        if self._row:
-            self._write_row(int(self._row["step"] or 0), self._row)
+    def _is_evaluation_due(self, step: int) -> bool:
+        config = self._experiment.evaluator
+        if not config:
+            return False
+        if not is_training_row(self._row):  # a new run or a fork, which has trained nothing yet
+            return config.at_start
+        return _divides(config.every, step) or step == self._experiment.steps
 
-    def _write_row(self, step: int, row: Metrics) -> None:
-        if added := self._folder.write_row(row):
-            self._watch.reported(step, added)
+    def _is_checkpoint_due(self, step: int) -> bool:
+        config = self._experiment.checkpoint
+        if _divides(config.every, step) or _divides(config.keep_every, step):
+            return True
+        if config.keep_best and has_evaluation(self._row):
+            candidates = [*checkpoint_steps(self._folder.path), step]
+            return best_step(candidates, eval_scores(self._folder.rows)) == step
+        return False
 
-    @property
-    def wall_s(self) -> float:
-        """Of all the run's launches, up to the last report of each."""
-        return self._earlier_s + time.perf_counter() - self._launched
+    async def _call_callbacks(self, step: int) -> None:
+        """Gives each callback its own copy of the step's row. Any error of theirs ends the run."""
+        for callback in self._experiment.callbacks:
+            self._monitor.set_activity("calling back")
+            try:
+                # On a thread, so that a slow one does not hold up the engines' heartbeats.
+                result = await in_own_thread(callback, dict(self._folder.rows[-1]))
+                if inspect.isawaitable(result):
+                    await result
+            except StopTraining as stop:
+                reason = f": {stop}" if str(stop) else ""
+                log.info("a callback ends the run after step %d%s", step, reason)
+                self.stop_requested = True
 
-    async def _undisturbed(self, work: Coroutine[Any, Any, None]) -> None:
-        """If the run is stopped meanwhile, the work goes on, and `at_stop` waits for it."""
-        self._writing = asyncio.create_task(work)
-        await asyncio.shield(self._writing)
+    def _write_row(self, row: Metrics) -> None:
+        if row and (added := self._folder.write_row(row)):
+            self._monitor.log_metrics(int(row["step"] or 0), added)
 
     async def _evaluate(self, step: int) -> None:
-        if "eval/reward" in self._row:
+        if has_evaluation(self._row):
             return
-        self._watch.doing("evaluating")
+        self._monitor.set_activity("evaluating", self._evaluator.describe_progress)
         started = time.perf_counter()
-        evaluation = await self._evaluator.run()
-        for name, figures in evaluation.by_set.items():
-            show_evaluation(f"{name if evaluation.has_names else 'eval'} at step {step}", figures)
+        evaluation = await self._evaluator.run(self._runtime.engine)
+        for title, figures in evaluation.by_title.items():
+            show_evaluation(f"{title} at step {step}", figures)
         file = sample_file("eval", step)
         await asyncio.to_thread(self._folder.write_samples, file, evaluation.samples)
         times = {"time/eval_s": time.perf_counter() - started, "time/wall_s": self.wall_s}
         self._row |= {"step": step, **evaluation.metrics, **times}
 
-    async def save_step_samples(self, settled: list[Settled], step: int) -> None:
+    async def _save_samples(self, settled: list[Settled], step: int) -> None:
         if samples := [(s.group, r, s.fate_of(r)) for s in settled for r in s.group.rollouts]:
-            rows = sample_rows(self._plan, samples)
+            rows = self._sample_formatter.rows(samples)
             await asyncio.to_thread(self._folder.write_samples, sample_file("step", step), rows)
 
     async def _save_checkpoint(self) -> None:
-        self._watch.doing("saving")
-        await self._undisturbed(self._history.save(eval_scores(self._folder.rows)))
+        self._monitor.set_activity("saving")
+        await run_to_completion(self._checkpoints.save(eval_scores(self._folder.rows)))
 
     async def _export(self, name: str) -> Path:
+        """Writes the model to hf/`name`. Only hf/stopped is ever replaced."""
+        target = self._folder.export_path(name)
+
         async def export() -> None:
             async with publishing(target) as scratch:
-                await self._trainer.export(scratch)
+                await self._runtime.trainer.export(scratch)
                 with writing(target):
-                    self._plan.model.tokenizer.save_pretrained(scratch)
+                    self._tokenizer.save_pretrained(scratch)
 
-        if not (target := self._folder.export_path(name)).exists() or name == "stopped":
-            self._watch.doing("saving")
-            await self._undisturbed(export())
+        if name == "stopped" or not target.exists():
+            self._monitor.set_activity("saving")
+            await run_to_completion(export())
         return target
+
+
+def _divides(every: int | None, step: int) -> bool:
+    return every is not None and step % every == 0

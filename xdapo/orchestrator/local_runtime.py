@@ -1,65 +1,79 @@
-"""One device: trainer and engine take turns on one thread, and share unquantized weights."""
+"""The runtime of one device, where the trainer and the engine take turns on one thread."""
 
 import asyncio
 from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
+from typing import Self
 
 import torch
 
 from xdapo.engine.embedded.backend import EmbeddedBackend
 from xdapo.engine.meter import fitted_costs
 from xdapo.engine.serving import ServingEngine
-from xdapo.orchestrator.setup import Plan
+from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.local import LocalTrainer
 from xdapo.types import Metrics
 from xdapo.utils.threads import WorkThread
 
+_DRAIN_S = 5.0  # how long `close` waits for a computation that is still running
+
 
 class LocalRuntime:
-    def __init__(self, plan: Plan, logs: Path) -> None:
-        self._thread = WorkThread("xdapo-compute")
-        # Not here: a second thread that computes gets an OpenMP team of its own, and with more
-        # threads than cores, OpenMP puts a team to sleep between any two operations.
-        self._thread.submit(self._load_model, plan, logs).result()
-        stall_s = plan.experiment.engine.stall_s
-        self.engine = ServingEngine(self._copy.batcher, self._thread, stall_s)
+    """Implements `Runtime` in this process. An unquantized engine uses the trainer's own model."""
 
-    def _load_model(self, plan: Plan, logs: Path) -> None:
-        experiment, config = plan.experiment, plan.experiment.engine
+    def __init__(self, spec: RuntimeSpec, thread: WorkThread, logs: Path) -> None:
+        experiment, device, dtype = spec.experiment, spec.hardware.device, spec.hardware.dtype
+        config = experiment.engine
         assert config.kind == "embedded"
-        place = torch.device("cpu") if experiment.trainer.offload else plan.device
-        model = plan.model.to_train(place, plan.dtype, experiment.model.lora, experiment.seed)
-        self.trainer = LocalTrainer(plan, model, self._thread, logs)
-        if config.quantization:
-            model = plan.model.load_weights(plan.device, plan.dtype)
-        self._copy = EmbeddedBackend(
-            model,
-            config,
-            plan.max_length,
-            plan.model.decode,
-            experiment.trainer.routing_replay,
-            experiment.model,
-        )
+        self._thread = thread
         self._shares_weights = not config.quantization
+        home = torch.device("cpu") if experiment.trainer.offload else device
+        model = spec.model.to_train(home, dtype, experiment.model.lora, experiment.seed)
+        self.trainer = LocalTrainer(spec, model, thread, logs)
+        self._backend = EmbeddedBackend(
+            model if self._shares_weights else spec.model.load_weights(device, dtype),
+            config,
+            spec.max_length,
+            spec.model.decode,
+            records_routes=experiment.trainer.routing_replay,
+            settings=experiment.model,
+        )
+        self.engine = ServingEngine(self._backend.batcher, thread, config.stall_s)
+
+    @classmethod
+    async def create(cls, spec: RuntimeSpec, logs: Path) -> Self:
+        """Loads the model on the thread that will compute with it.
+
+        A second thread that computes would get OpenMP threads of its own, and with more threads
+        than cores, OpenMP puts them to sleep between any two operations.
+        """
+        thread = WorkThread("xdapo-compute")
+        try:
+            return await thread.run(cls, spec, thread, logs)
+        except BaseException:
+            thread.close()
+            raise
 
     async def start(self) -> None:
-        pass
+        """Does nothing, since `create` has loaded the weights."""
 
-    def trainer_turn(self) -> AbstractAsyncContextManager[None]:
+    def training(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
-    async def load(self, version: int) -> Metrics:
+    async def sync_weights(self, version: int) -> Metrics:
         await self.engine.begin_version(version)
         if not self._shares_weights:
-            await self._thread.run(self._copy.load, lambda *_: self.trainer.worker.weights())
+            await self._thread.run(self._backend.load, lambda *_: self.trainer.worker.weights())
         return fitted_costs([self.engine.meter])
 
-    async def failure(self) -> BaseException:
+    async def wait_for_failure(self) -> BaseException:
         never: asyncio.Future[BaseException] = asyncio.Future()
         return await never
 
     async def stop_engines(self) -> None:
         await self.engine.close()
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        # Python can abort if it exits while a thread is inside torch.
+        await asyncio.wait([self._thread.run(lambda: None)], timeout=_DRAIN_S)
         self._thread.close()

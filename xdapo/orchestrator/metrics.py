@@ -1,5 +1,6 @@
 """Computes the figures of a step's and an evaluation's responses. docs/runs.md describes each."""
 
+import time
 from collections.abc import Iterable
 from statistics import fmean
 
@@ -14,22 +15,23 @@ def _mean(values: Iterable[float]) -> float | None:
     return fmean(values) if values else None
 
 
-def response_metrics(prefix: str, groups: list[Group]) -> Metrics:
+def response_metrics(groups: list[Group]) -> Metrics:
+    """Returns the means over the groups' responses, which training and evaluation both report."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     verdicts = [rollout.verdict for rollout in rollouts if rollout.verdict]
     marks = [verdict.correct for verdict in verdicts if verdict.correct is not None]
     return {
-        f"{prefix}/accuracy": _mean(marks) if len(marks) == len(verdicts) else None,
-        f"{prefix}/reward": _mean(verdict.reward for verdict in verdicts),
-        f"{prefix}/mean_tokens": _mean(len(rollout.ids) for rollout in rollouts),
-        f"{prefix}/cut_off": _mean(rollout.finish is Finish.LENGTH for rollout in rollouts),
-        f"{prefix}/no_answer": _mean(verdict.answer == "" for verdict in verdicts),
-        f"{prefix}/judger_errors": len(rollouts) - len(verdicts),
+        "accuracy": _mean(marks) if len(marks) == len(verdicts) else None,
+        "reward": _mean(verdict.reward for verdict in verdicts),
+        "mean_tokens": _mean(len(rollout.ids) for rollout in rollouts),
+        "cut_off": _mean(rollout.finish is Finish.LENGTH for rollout in rollouts),
+        "no_answer": _mean(verdict.answer == "" for verdict in verdicts),
+        "judger_errors": len(rollouts) - len(verdicts),
     }
 
 
 def buffer_metrics(record: StepRecord, version: int) -> Metrics:
-    """`version` is that of the weights which the step started from."""
+    """Returns the metrics of a step's rollouts. `version` is that of the weights it began with."""
     by_fate = {
         fate: [r for s in record.settled for r in s.group.rollouts if s.fate_of(r) is fate]
         for fate in Fate
@@ -37,7 +39,7 @@ def buffer_metrics(record: StepRecord, version: int) -> Metrics:
     trained = by_fate[Fate.TRAINED]
     ages = [version - rollout.versions[0][0] for rollout in trained]
     return {
-        **response_metrics("rollout", record.judged),
+        **{f"rollout/{key}": value for key, value in response_metrics(record.judged).items()},
         "rollout/prompt_tokens": _mean(len(group.problem.prompt) for group in record.judged),
         "rollout/groups_judged": len(record.judged),
         "rollout/groups_kept": record.outcomes[Outcome.KEPT],
@@ -49,3 +51,22 @@ def buffer_metrics(record: StepRecord, version: int) -> Metrics:
         "staleness/mean": _mean(ages),
         "train/groups": sum(settled.fate is Fate.TRAINED for settled in record.settled),
     }
+
+
+class StepTimer:
+    """Splits a step's duration into the `time/` metrics of its phases."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._phases: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, metric: str) -> None:
+        """Ends a phase, and records its duration under that name."""
+        now = time.perf_counter()
+        self._phases[metric], self._last = now - self._last, now
+
+    def metrics(self) -> Metrics:
+        return {**self._phases, "time/step_s": sum(self._phases.values())}

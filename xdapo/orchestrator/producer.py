@@ -1,62 +1,72 @@
 """The producer: keeps an agent loop running for every rollout that the buffer admits.
 
-- A rollout's task waits at the gate (shut between `pause` and `resume`), then for the engine (which
-  `pause` interrupts), then for the judger (which has a deadline).
+- A rollout's task waits while the producer is paused, then for the engine (which `pause`
+  interrupts), then for the judger (which has a deadline).
 - `next_batch` waits for a group to be judged or for a task to fail, and asks the buffer again.
 - `pause` waits for the interrupted requests to hand their tokens to their rollouts.
 """
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Protocol
 
 from xdapo.engine.protocol import Engine, Request
-from xdapo.envs.agent_loop import AgentLoop
 from xdapo.orchestrator.buffer.replay import ReplayBuffer, StepRecord
-from xdapo.types import Fate, Generation, Group, Problem, Rollout
+from xdapo.orchestrator.driver import RolloutDriver
+from xdapo.types import Fate, Generation, Group, Outcome, Rollout
+from xdapo.utils.tasks import cancel_all
 
-Judge = Callable[[Problem, Rollout], Awaitable[None]]
 
+class JournalWriter(Protocol):
+    """Where the producer records each group and its tokens, so that a resume loses none."""
 
-class Notebook(Protocol):
-    def admit(self, group: Group) -> None: ...
+    def record_group(self, group: Group) -> None: ...
 
-    def note(self, group: Group, rollout: Rollout) -> None: ...
+    def record_progress(self, group: Group, rollout: Rollout) -> None: ...
 
 
 class Producer:
+    """Fills the replay buffer: it generates and judges each group that the buffer admits."""
+
     def __init__(
         self,
         buffer: ReplayBuffer,
         engine: Engine,
-        agent: AgentLoop,
-        judge: Judge,
-        journal: Notebook,
+        driver: RolloutDriver,
+        journal: JournalWriter,
     ) -> None:
         self._buffer = buffer
         self._engine = engine
-        self._agent = agent
-        self._judge = judge
+        self._driver = driver
+        self._finished_earlier = 0  # responses, before this step
         self._journal = journal
         self._tasks: dict[Group, set[asyncio.Task[None]]] = {}
-        self._gate = asyncio.Event()
+        self._is_running = asyncio.Event()
         self._changed = asyncio.Event()
-        self._in_engine = 0
-        self._is_unattended = False  # whether it admits groups with no `next_batch` waiting
+        self._requests_in_flight = 0
+        self._runs_in_background = False  # whether it admits groups while no `next_batch` waits
         self._busy_s = 0.0
         self._busy_since = 0.0
         self._failure: BaseException | None = None
 
     @property
     def busy_s(self) -> float:
-        """For how long, in all, the engine has had a request."""
-        return self._busy_s + (time.perf_counter() - self._busy_since if self._in_engine else 0)
+        """The seconds, in all, for which the engine has had at least one request."""
+        return self._busy_s + (
+            time.perf_counter() - self._busy_since if self._requests_in_flight else 0
+        )
+
+    def describe_progress(self) -> str:
+        """Says how far this step's rollouts have come, for a line of progress."""
+        record, finished = self._buffer.record, self._driver.finished - self._finished_earlier
+        kept = record.outcomes[Outcome.KEPT]
+        return f"{finished} responses finished, {kept} of {len(record.judged)} judged groups kept"
 
     async def next_batch(self) -> list[Group]:
-        """Generates until the step has its groups. Empty once the data is used up."""
-        self._is_unattended = False
-        self._gate.set()
+        """Generates until the step has its groups, and returns them: none once the data ends."""
+        self._runs_in_background = False
+        self._is_running.set()
         while True:
             self._changed.clear()
             self._raise_failure()
@@ -67,37 +77,39 @@ class Producer:
 
     def resume(self) -> None:
         """Goes on producing while the caller trains or saves, until `pause` or `next_batch`."""
-        self._is_unattended = True
-        self._gate.set()
+        self._runs_in_background = True
+        self._is_running.set()
         self._admit()
 
     def restart_open_groups(self) -> None:
-        """Takes on the open groups of a buffer that was restored."""
+        """Goes on with the unfinished groups of a buffer that was restored from disk."""
         for group in self._buffer.open_groups():
             self._start(group)
 
     def _admit(self) -> None:
         for group in self._buffer.admit():
-            self._journal.admit(group)
+            self._journal.record_group(group)
             self._start(group)
 
     async def pause(self) -> None:
-        """Frees the device. Rollouts keep their tokens, and go on later."""
-        self._is_unattended = False
-        self._gate.clear()
+        """Interrupts all generation. Rollouts keep their tokens, and go on later."""
+        self._runs_in_background = False
+        self._is_running.clear()
         try:
-            while self._in_engine:
+            while self._requests_in_flight:
                 await self._engine.interrupt()
                 await asyncio.sleep(0)
             await self._engine.interrupt()  # an idle engine still holds its cache
         finally:  # even if one engine never answers
             for group in self._tasks:
                 for rollout in group.rollouts:
-                    self._note(group, rollout)
+                    self._record_progress(group, rollout)
         self._raise_failure()
 
     def finish_step(self) -> StepRecord:
+        """Ends the buffer's step, and cancels the rollouts of the groups that have expired."""
         record = self._buffer.finish_step()
+        self._finished_earlier = self._driver.finished
         for settled in record.settled:
             if settled.fate is Fate.EXPIRED:
                 for task in self._tasks.pop(settled.group, ()):
@@ -107,23 +119,21 @@ class Producer:
     async def close(self) -> None:
         tasks = [task for group in self._tasks.values() for task in group]
         self._tasks.clear()
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(*tasks)
 
     async def generate(self, request: Request) -> Generation:
-        """The engine as agent loops see it."""
-        while not self._gate.is_set():
-            await self._gate.wait()
-        if not self._in_engine:
+        """Passes an agent loop's request to the engine, once the producer is not paused."""
+        while not self._is_running.is_set():
+            await self._is_running.wait()
+        if not self._requests_in_flight:
             self._busy_since = time.perf_counter()
-        self._in_engine += 1
+        self._requests_in_flight += 1
         try:
             generation = await self._engine.generate(request)
         finally:
-            if self._in_engine == 1:
+            if self._requests_in_flight == 1:
                 self._busy_s = self.busy_s
-            self._in_engine -= 1
+            self._requests_in_flight -= 1
         self._buffer.ledger.generated += len(generation.ids)
         return generation
 
@@ -133,24 +143,22 @@ class Producer:
     async def _produce(self, group: Group, rollout: Rollout) -> None:
         try:
             if not rollout.is_judged:
-                while await self._agent(self, group, rollout):
-                    self._note(group, rollout)
-                self._note(group, rollout)
-                await self._judge(group.problem, rollout)
-                self._note(group, rollout)
+                await self._driver.run(
+                    self, group, rollout, partial(self._record_progress, group, rollout)
+                )
             if group in self._tasks and all(r.is_judged for r in group.rollouts):
                 del self._tasks[group]
                 self._buffer.add_judged(group)
-                if self._is_unattended:
+                if self._runs_in_background:
                     self._admit()
                 self._changed.set()
         except Exception as error:
             self._failure = self._failure or error
             self._changed.set()
 
-    def _note(self, group: Group, rollout: Rollout) -> None:
+    def _record_progress(self, group: Group, rollout: Rollout) -> None:
         if group in self._tasks:  # a judger can swallow the cancellation of an expired group
-            self._journal.note(group, rollout)
+            self._journal.record_progress(group, rollout)
 
     def _raise_failure(self) -> None:
         if self._failure:

@@ -4,7 +4,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from xdapo.orchestrator.setup import Plan
+from torch import nn
+
+from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
 from xdapo.trainer.worker import TrainWorker
@@ -13,24 +15,25 @@ from xdapo.utils.threads import WorkThread
 
 
 class LocalTrainer:
-    def __init__(self, plan: Plan, model: Any, thread: WorkThread, logs: Path) -> None:
-        experiment, self._thread = plan.experiment, thread
+    """Implements `Trainer` with one `TrainWorker` in this process."""
+
+    def __init__(self, spec: RuntimeSpec, model: nn.Module, thread: WorkThread, logs: Path) -> None:
+        experiment = spec.experiment
+        self._thread = thread
         self._lora = experiment.model.lora
         self._abandoned = threading.Event()
         self.worker = TrainWorker(
             model,
             experiment.trainer,
             experiment.loss,
-            plan.dtype,
-            None,
-            self._abandoned.is_set,
-            plan.device,
+            spec.hardware.dtype,
+            is_abandoned=self._abandoned.is_set,
+            device=spec.hardware.device,
             settings=experiment.model,
             logs=logs,
         )
-        self._assigner = RankAssigner(
-            experiment, plan.model.width, self.worker.policy.packs_sequences
-        )
+        packs_sequences = self.worker.policy.packs_sequences
+        self._assigner = RankAssigner(experiment, spec.model.width, packs_sequences)
 
     async def step(self, batch: Batch) -> Metrics:
         [microbatches] = await self._thread.run(self._assigner.assign_to_ranks, batch)

@@ -7,17 +7,26 @@ from xdapo.types import Batch, Metrics
 
 
 class Trainer(Protocol):
-    async def step(self, batch: Batch) -> Metrics: ...
+    """Updates and saves the model. Calls run one at a time, in the order in which they are made."""
+
+    async def step(self, batch: Batch) -> Metrics:
+        """Makes the batch's optimizer updates, and returns their metrics."""
 
     async def has_learnt(self) -> bool:
-        """Whether any update had a gradient. Like `export`, it waits for a running step."""
+        """Returns whether any update so far has had a gradient."""
 
-    async def export(self, folder: Path) -> None: ...
+    async def export(self, folder: Path) -> None:
+        """Writes the model, or its adapter, in the Hugging Face format."""
 
     async def save(self, folder: Path, version: int) -> dict[str, Any] | None:
-        """Its `files` with their checksums, and the `trainer`'s state. None if it has moved on."""
+        """Writes the weights and the optimizer's state for a checkpoint of step `version`.
 
-    async def restore(self, folder: Path, state: dict[str, Any]) -> None: ...
+        It returns the `files` with their checksums and the `trainer`'s other state, or None if
+        the weights are no longer that step's.
+        """
+
+    async def restore(self, folder: Path, state: dict[str, Any]) -> None:
+        """Loads what `save` wrote. Call it before the first step."""
 
     def abandon(self) -> None:
-        """Ends a running step at its next pack."""
+        """Ends a running step at its next microbatch, because the run is stopping."""

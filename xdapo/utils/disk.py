@@ -42,7 +42,7 @@ def sync(*paths: Path) -> None:
                 os.close(descriptor)
 
 
-def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
+def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
     """Writes a file atomically: to a scratch file first, which is synced and renamed."""
     scratch = _scratch(path)
     with writing(path):

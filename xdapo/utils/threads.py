@@ -19,14 +19,17 @@ class WorkThread:
         threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        """Queues a call, from any thread."""
         future: Future[T] = Future()
         self._calls.put((partial(function, *args), future))
         return future
 
     def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        """Queues a call, and returns a future to await."""
         return asyncio.wrap_future(self.submit(function, *args))
 
     def close(self) -> None:
+        """Ends the thread once the queued calls are done."""
         self._calls.put(None)
 
     def _serve(self) -> None:
@@ -43,7 +46,7 @@ class WorkThread:
 
 
 async def in_own_thread(function: Callable[..., T], *args: Any) -> T:
-    """For a call that may never return: giving up on it holds no other call back."""
+    """Runs a call on a new thread, so that giving up on it holds no other call back."""
     thread = WorkThread("xdapo-call")
     result = thread.run(function, *args)
     thread.close()

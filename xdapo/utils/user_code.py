@@ -14,16 +14,18 @@ from xdapo.utils.threads import in_own_thread
 class UserCalls:
     """Runs calls to a user's functions, at most `workers` at once and each with a deadline."""
 
-    def __init__(self, section: str, workers: int, timeout_s: float, is_set: bool = True) -> None:
+    def __init__(
+        self, section: str, workers: int, timeout_s: float, has_timeout_field: bool = True
+    ) -> None:
         """`section` is the config section that error messages name.
 
-        `is_set` says whether that section has a `timeout_s` field to which they can point.
+        `has_timeout_field` says whether they can point to a `timeout_s` field of it.
         """
         self._section = section
         self._slots = asyncio.Semaphore(workers)
         self._timeout_s = timeout_s
         self._limit = f"{timeout_s:g} s"
-        if is_set:
+        if has_timeout_field:
             self._limit += f" ({section}.timeout_s)"
 
     async def run(

@@ -130,29 +130,29 @@ class Crashing(Simulation):
         self.sampler.drawn, self.batches, self.fates, self.engine.jobs = 0, [], [], []
         self.buffer = ReplayBuffer(self.sampler, self.prompts, self.schedule, self.filter)
         same = SimpleNamespace(text="{}", record={}, changes_since=lambda _: [])
-        plan = SimpleNamespace(experiment=c.Experiment(name="x", steps=1), train=[])
+        experiment = c.Experiment(name="x", steps=1)
         start = ResumePoint(same, None, Journal(folder / "journal").segments_after(0))
-        history = CheckpointManager(plan, folder, start, self.buffer, self)
-        async for settled, _ in history.recover():
+        checkpoints = CheckpointManager(experiment, [], folder, start, self.buffer, self)
+        async for settled, _ in checkpoints.recover():
             self.fates += settled
         assert before == [
             [(g.number, [r.ids.tolist() for r in g.rollouts]) for g in b] for b in self.batches
         ]
-        await history.open()
-        producer = self.producer(history.journal)
+        await checkpoints.open_journal()
+        producer = self.producer(checkpoints.journal)
         producer.restart_open_groups()
         try:
-            while self.buffer.version != self.steps and await self.one_step(producer, history):
+            while self.buffer.version != self.steps and await self.one_step(producer, checkpoints):
                 await self.overlap(producer)
         finally:
             await producer.close()
-            history.journal.close()
+            checkpoints.journal.close()
 
     def tempt_fate(self, chance):
         if self.crashes < 12 and self.rng.random() < chance:
             raise CrashError
 
-    async def one_step(self, producer, history):
+    async def one_step(self, producer, checkpoints):
         waiting = asyncio.create_task(producer.next_batch())
         try:
             for _ in range(100_000):
@@ -172,7 +172,7 @@ class Crashing(Simulation):
                 batch := compute_advantages(groups, c.PolicyLoss(), 2, lr=1.0)
             )
             self.engine.version += 1
-            history.record_step(batch, record := producer.finish_step(), metrics)
+            checkpoints.record_step(batch, record := producer.finish_step(), metrics)
             self.fates += record.settled
         return bool(groups)
 

@@ -16,12 +16,12 @@ from tiny import save_model
 from xdapo.checkpoint import checkpoints, frames
 from xdapo.checkpoint.describe import as_json
 from xdapo.checkpoint.folder import RunFolder
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 from xdapo.engine.serving import ServingEngine
 from xdapo.errors import RunError
 from xdapo.judge.scorer import Scorer
 from xdapo.orchestrator.checkpoint_manager import CheckpointManager
-from xdapo.orchestrator.orchestrator import Run
+from xdapo.orchestrator.loop import Orchestrator
 from xdapo.trainer import shards
 from xdapo.trainer.optimizer import MasterOptimizer
 from xdapo.utils import disk
@@ -40,7 +40,7 @@ def go(*overrides):
 def crash_after(step, *overrides):
     """As if killed there: nothing more is saved."""
 
-    async def finish_step(run, *arguments, own=Run.finish_step):
+    async def finish_step(run, *arguments, own=Orchestrator._finish_step):
         await own(run, *arguments)
         if run.step == step:
             raise RunError("crash")
@@ -49,8 +49,8 @@ def crash_after(step, *overrides):
         pass
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Run, "finish_step", finish_step)
-        patch.setattr(Run, "rescue", nothing)
+        patch.setattr(Orchestrator, "_finish_step", finish_step)
+        patch.setattr(Orchestrator, "_save_on_stop", nothing)
         assert go("steps=99", *overrides) == 1
 
 
@@ -254,7 +254,7 @@ def test_without_the_journal_a_resume_goes_back_only_when_told_to(capsys):
     ("owner", "name"),
     [
         (shards, "save_file"),
-        (checkpoints, "write_whole"),
+        (checkpoints, "write_atomically"),
         (disk, "sync"),
         (Path, "rename"),
         (CheckpointManager, "_prune"),
@@ -467,13 +467,13 @@ def test_a_judger_is_known_by_the_values_that_it_reads(code):
         Path("own.py").write_text(
             f"{code.format(value)}\n{CONFIG}".replace("=starts_low", "=judge")
         )
-        return as_json(load_config(Path("own.py")).experiment.model_dump())
+        return as_json(load_experiment(Path("own.py")).model_dump())
 
     assert described(1) == described(1) != described(22)
 
 
 def test_the_lock_does_not_live_on_in_a_forked_child():
-    folder = RunFolder(load_config(Path("tiny.py")))
+    folder = RunFolder(load_experiment(Path("tiny.py")))
     folder.open()
     started, ending = os.pipe(), os.pipe()
     if not (child := os.fork()):
@@ -510,7 +510,7 @@ def test_a_resume_keeps_the_size(monkeypatch, capsys):
 
 
 def test_a_second_launcher_on_the_same_folder_is_refused(capsys):
-    first = RunFolder(load_config(Path("tiny.py")))
+    first = RunFolder(load_experiment(Path("tiny.py")))
     first.open()
     assert train() == 2
     assert "another launcher" in capsys.readouterr().err

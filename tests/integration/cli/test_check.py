@@ -11,12 +11,13 @@ import torch
 from tiny import make_model
 
 from xdapo.cli import run_command
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 from xdapo.data.overlap import near_copies
 from xdapo.engine.embedded.decoders import BatchedDecoder
 from xdapo.errors import InputError
+from xdapo.memory.estimate import estimate_memory
 from xdapo.model.source import ModelSource
-from xdapo.orchestrator.setup import make_plan
+from xdapo.orchestrator.setup import memory_inputs, prepare
 from xdapo.resources import hardware
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -43,8 +44,13 @@ def write(name, pairs, columns=("question", "answer")):
     Path(name).write_text(json.dumps([dict(zip(columns, pair, strict=True)) for pair in pairs]))
 
 
-def plan(*overrides):
-    return make_plan(load_config(Path("tiny.py"), overrides).experiment)
+def task(*overrides):
+    return prepare(load_experiment(Path("tiny.py"), overrides))[1]
+
+
+def memory(*overrides):
+    spec, _ = prepare(load_experiment(Path("tiny.py"), overrides))
+    return estimate_memory(spec.experiment, memory_inputs(spec))
 
 
 def test_every_row_of_every_source_is_accounted_for(check, capsys):
@@ -100,22 +106,22 @@ def test_near_copies_are_found_both_ways_but_not_by_a_shared_instruction():
 )
 def test_a_prompt_that_asks_for_no_answer_format_is_told_at_start_up(setting, count, caplog):
     Path("asks.jinja").write_text("{{ messages[-1].content }} End with ####.")
-    made = plan("judger=math", "data.chat_template=none", setting)
-    assert len(made.corpus.formatless) == count
+    made = task("judger=math", "data.chat_template=none", setting)
+    assert len(made.corpus.ids_without_format) == count
     assert ("84 of 84 prompts ask for no answer format" in caplog.text) == bool(count)
 
 
 def test_rows_without_a_gold_need_consent_and_a_judger_of_ones_own(check):
     write("data.jsonl", [(f"Write poem {n}", n) for n in range(9)], ("text", "lines"))
     with pytest.raises(InputError, match=r"row 1: no value in.*require_answer=false"):
-        plan()
-    made = plan("data.require_answer=false", "data.train.data_source=poems", "evaluator=none")
-    assert (made.train[3].answer, made.train[3].columns) == (
+        task()
+    made = task("data.require_answer=false", "data.train.data_source=poems", "evaluator=none")
+    assert (made.corpus.train[3].answer, made.corpus.train[3].columns) == (
         "",
         {"lines": 3, "data_source": "poems"},
     )
     with pytest.raises(InputError, match=r"9 of 9 answers.*needs a judger of your own"):
-        plan("data.require_answer=false", "judger=math")
+        task("data.require_answer=false", "judger=math")
 
 
 def test_the_math_judger_gets_no_alpaca_prose_for_a_gold(check):
@@ -132,11 +138,11 @@ def test_the_math_judger_gets_no_alpaca_prose_for_a_gold(check):
 def test_weights_reach_the_sampler_and_a_weighted_source_cannot_be_empty(check):
     write("few.json", [("a", "x"), ("b", "x")])
     mix = 'data.train=[{"path": "data.jsonl", "weight": 1}, {"path": "%s", "weight": 3}]'
-    sampler = plan(mix % "few.json").sampler()
+    sampler = task(mix % "few.json").build_sampler()
     assert sum(sampler.draw().problem.answer == "x" for _ in range(40)) == 30
     assert [source["share"] for source in check(mix % "few.json")[0]["sources"]] == [0.25, 0.75]
     with pytest.raises(InputError, match=r"\./data\.jsonl has a weight, but all its problems"):
-        plan(mix % "./data.jsonl")
+        task(mix % "./data.jsonl")
 
 
 def test_the_digest_follows_what_is_learnt_and_not_paths_or_formats():
@@ -144,7 +150,7 @@ def test_the_digest_follows_what_is_learnt_and_not_paths_or_formats():
 
     def digest(rows, *overrides):
         Path("data.jsonl").write_text(json.dumps(rows))
-        return plan("evaluator=none", *overrides).data_digest
+        return task("evaluator=none", *overrides).corpus.digest
 
     def mixed(*weights):
         sources = zip(("data.jsonl", "rest.parquet"), weights, strict=True)
@@ -169,8 +175,8 @@ def test_the_digest_follows_what_is_learnt_and_not_paths_or_formats():
 
 
 def test_the_memory_estimate_agrees_with_a_real_model_and_cache():
-    made, model = plan(), make_model(tie_word_embeddings=False)
-    estimate = made.estimate_memory()
+    made, model = task(), make_model(tie_word_embeddings=False)
+    estimate = memory()
     assert estimate.parameters == sum(parameter.numel() for parameter in model.parameters())
     assert estimate.training["weights_and_optimizer"] == 16 * estimate.parameters
     cache = BatchedDecoder(model, 256, made.max_length, 0.5, page_size=1).cache.tensor
@@ -184,7 +190,7 @@ def test_the_memory_estimate_follows_the_placement(monkeypatch):
 
     def estimate(*overrides):
         cluster = ("resources.device=cuda", "resources.workers_per_node=4")
-        return plan(*cluster, *overrides).estimate_memory()
+        return memory(*cluster, *overrides)
 
     assert estimate().generating["trainer_at_rest"] == estimate().parameters  # no moments
     plain = estimate("trainer.offload_optimizer=false")
@@ -203,7 +209,7 @@ def test_the_memory_estimate_follows_the_placement(monkeypatch):
     assert apart.training["weights_and_optimizer"] == 0
     assert "trainer_at_rest" not in apart.generating
     assert "packed_weights" not in plain.generating
-    assert plan().estimate_memory().generating["packed_weights"] == 4 * count
+    assert memory().generating["packed_weights"] == 4 * count
 
 
 def test_a_model_that_cannot_fit_is_warned_of(check):

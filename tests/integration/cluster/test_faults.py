@@ -14,10 +14,10 @@ import pytest
 from generation import request
 
 from xdapo.cluster.connection import connect
-from xdapo.cluster.weight_sync.channel import Channel
-from xdapo.config.loading import load_config
+from xdapo.cluster.weight_transfer.channel import Channel
+from xdapo.config.loading import load_experiment
 from xdapo.errors import InputError, RunError, TrainerLostError
-from xdapo.orchestrator.setup import make_plan
+from xdapo.orchestrator.setup import prepare
 from xdapo.resources.placement import Placement
 from xdapo.trainer.packing import Pack
 
@@ -50,42 +50,43 @@ async def started(*overrides):
     from xdapo.cluster.runtime import RayRuntime
 
     apart = ["resources.workers_per_node=2", "schedule=disaggregated", "resources.bucket_mb=0.01"]
-    plan = make_plan(load_config(Path("tiny.py"), [*apart, *overrides]).experiment)
-    devices = RayRuntime(plan, Path("logs"))
+    spec, _ = prepare(load_experiment(Path("tiny.py"), [*apart, *overrides]))
+    runtime = RayRuntime(spec, Path("logs"))
     try:
         async with asyncio.timeout(240):
-            await devices.start()
-            yield devices
+            await runtime.start()
+            yield runtime
     finally:
-        await devices.stop_engines()
+        await runtime.stop_engines()
+        await runtime.close()
 
 
-async def inside_engine(devices, function):
-    await devices.engine.replicas[0].actor.call("__ray_call__", function)
+async def inside_engine(runtime, function):
+    await runtime.engine.replicas[0].actor.call("__ray_call__", function)
 
 
-async def generate(devices, **options):
+async def generate(runtime, **options):
     """As an agent loop does: a request that comes back unfinished is made again."""
-    while not (generation := await devices.engine.generate(request(**options))).finish:
+    while not (generation := await runtime.engine.generate(request(**options))).finish:
         assert len(generation.ids) == 0
     return generation
 
 
 async def test_an_engine_is_interrupted_checked_and_replaced_until_it_fails_too_often():
-    def hold_the_fourth_step(host):
-        step, pauses = host.copy.batcher.step, iter([0, 0, 0, 3])
-        host.copy.batcher.step = lambda jobs: time.sleep(next(pauses, 0)) or step(jobs)
+    def hold_the_fourth_step(actor):
+        step, pauses = actor.backend.batcher.step, iter([0, 0, 0, 3])
+        actor.backend.batcher.step = lambda jobs: time.sleep(next(pauses, 0)) or step(jobs)
 
-    def lose_the_last_tensor(host):
-        def load(source, own=host.copy.load):
-            del host.copy.load
-            host.copy._model.lm_head.weight.data += 1
+    def lose_the_last_tensor(actor):
+        def load(source, own=actor.backend.load):
+            del actor.backend.load
+            actor.backend._model.lm_head.weight.data += 1
             return own(lambda *place: list(source(*place))[:-1])
 
-        host.copy.load = load
+        actor.backend.load = load
 
-    def compute_with_another_head(host):
-        host.copy._model.lm_head.register_forward_hook(lambda _, __, logits: 1.5 * logits)
+    def compute_with_another_head(actor):
+        actor.backend._model.lm_head.register_forward_hook(lambda _, __, logits: 1.5 * logits)
 
     def in_the_next_broadcast(number):
         def arm(_):
@@ -93,54 +94,54 @@ async def test_an_engine_is_interrupted_checked_and_replaced_until_it_fails_too_
 
         return arm
 
-    async with started("engine.stall_s=5") as devices:
-        before = await generate(devices, seed=1)
+    async with started("engine.stall_s=5") as runtime:
+        before = await generate(runtime, seed=1)
 
-        await inside_engine(devices, hold_the_fourth_step)
-        running = asyncio.create_task(devices.engine.generate(request(seed=1)))
+        await inside_engine(runtime, hold_the_fourth_step)
+        running = asyncio.create_task(runtime.engine.generate(request(seed=1)))
         await asyncio.sleep(1.5)
-        await devices.engine.interrupt()
+        await runtime.engine.interrupt()
         first = await running
-        rest = await generate(devices, seed=1, response=first.ids)
+        rest = await generate(runtime, seed=1, response=first.ids)
         assert (first.finish, [*first.ids, *rest.ids]) == (None, before.ids.tolist())
         assert len(first.ids) > 0
 
-        await inside_engine(devices, lose_the_last_tensor)
+        await inside_engine(runtime, lose_the_last_tensor)
         with pytest.raises(RunError, match=r"engine 0's lm_head\.weight differs from the trainer"):
-            await devices.load(0)
-        assert (await devices.load(0))["mismatch/load_abs_mean"] < 1e-4
+            await runtime.sync_weights(0)
+        assert (await runtime.sync_weights(0))["mismatch/load_abs_mean"] < 1e-4
 
-        await inside_engine(devices, compute_with_another_head)
+        await inside_engine(runtime, compute_with_another_head)
         with pytest.raises(RunError, match="engine 0's log-probs differ from the trainer's"):
-            await devices.load(0)
+            await runtime.sync_weights(0)
 
-        await inside_engine(devices, in_the_next_broadcast(signal.SIGSTOP))
-        async with devices.trainer_turn():  # the trainer must not wait for it for ever
-            assert (await devices.load(1))["mismatch/load_abs_mean"] is None
-        after = await generate(devices, seed=1)
+        await inside_engine(runtime, in_the_next_broadcast(signal.SIGSTOP))
+        async with runtime.training():  # the trainer must not wait for it for ever
+            assert (await runtime.sync_weights(1))["mismatch/load_abs_mean"] is None
+        after = await generate(runtime, seed=1)
         assert (after.version, after.ids.tolist()) == (1, before.ids.tolist())
 
         await inside_engine(
-            devices, lambda host: setattr(host.copy.batcher, "step", lambda _: 1 / 0)
+            runtime, lambda actor: setattr(actor.backend.batcher, "step", lambda _: 1 / 0)
         )
-        waiting = asyncio.create_task(generate(devices, seed=1))
-        broken = devices.engine.replicas[0]
+        waiting = asyncio.create_task(generate(runtime, seed=1))
+        broken = runtime.engine.replicas[0]
         assert "failed with ZeroDivisionError" in str(await broken.failure)
         assert (await waiting).ids.tolist() == before.ids.tolist()
 
-        await inside_engine(devices, in_the_next_broadcast(signal.SIGKILL))
-        assert (await devices.load(1))["engine/restarts"] == 2
+        await inside_engine(runtime, in_the_next_broadcast(signal.SIGKILL))
+        assert (await runtime.sync_weights(1))["engine/restarts"] == 2
         assert "failed 3 times; first: engine 0 did not take its weights" in str(
-            await devices.failure()
+            await runtime.wait_for_failure()
         )
 
-        def hang(host):
-            host._setup = replace(host._setup, store=replace(host._setup.store, timeout_s=1))
-            host.worker.logprobs = lambda _: time.sleep(99)
+        def hang(actor):
+            actor._setup = replace(actor._setup, store=replace(actor._setup.store, timeout_s=1))
+            actor.worker.logprobs = lambda _: time.sleep(99)
 
-        await devices.trainer.ranks[0].call("__ray_call__", hang)
+        await runtime.trainer.ranks[0].call("__ray_call__", hang)
         with pytest.raises(TrainerLostError, match="rank 0 failed with StallError: no progress"):
-            await devices.trainer.logprobs(Pack())
+            await runtime.trainer.logprobs(Pack())
         assert "rank_host.py" in Path("logs/rank-0.log").read_text()
 
 

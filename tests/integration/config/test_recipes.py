@@ -11,13 +11,13 @@ from tiny import save_model, save_with_vision
 from transformers import AutoModelForCausalLM
 
 from xdapo.cli import run_command
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 from xdapo.config.paper import differences
 from xdapo.model.source import ModelSource
 
 
 def load(name, *overrides, size=None):
-    return load_config(CONFIGS / f"{name}.py", overrides, size).experiment
+    return load_experiment(CONFIGS / f"{name}.py", overrides, size)
 
 
 def test_check_says_how_a_config_differs_from_the_paper(project, capsys, monkeypatch):

@@ -123,8 +123,8 @@ def test_replies_are_read_but_have_no_loss():
 
 def test_a_reply_cannot_end_its_own_turn_and_a_stop_string_gets_the_templates_end():
     renderer = Renderer(c.Data(), TOKENIZER)
-    assert renderer.between_turns("a<eos>b\ud800", EOS).tolist().count(EOS) == 1
-    assert TOKENIZER.decode(renderer.between_turns("hi", 5)) == "<eos>[user]hi<eos>[assistant]"
+    assert renderer.observation_ids("a<eos>b\ud800", EOS).tolist().count(EOS) == 1
+    assert TOKENIZER.decode(renderer.observation_ids("hi", 5)) == "<eos>[user]hi<eos>[assistant]"
 
 
 async def slow(seconds: float) -> dict:

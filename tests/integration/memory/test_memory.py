@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,13 +13,12 @@ from full_size import MODELS, save_without_weights
 from project import CONFIGS, train
 
 from xdapo import config as c
-from xdapo.checkpoint.settings import Settings
+from xdapo.checkpoint.resume_point import find_resume_point
 from xdapo.cli import run_command
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
+from xdapo.memory.estimate import estimate_memory
 from xdapo.model.source import ModelSource
-from xdapo.orchestrator import lifecycle as pipeline
-from xdapo.orchestrator import scoring
-from xdapo.orchestrator.setup import make_plan
+from xdapo.orchestrator.setup import memory_inputs, open_run, prepare
 from xdapo.resources import hardware
 from xdapo.resources.gpu import Gpu
 
@@ -96,12 +96,16 @@ def gpus(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
 
-    def start(*arguments):
+    def start(*arguments, **keywords):
         raise StartedError
 
-    monkeypatch.setattr(pipeline, "find_resume_point", start)
-    monkeypatch.setattr(scoring, "open_devices", start)
+    monkeypatch.setattr("xdapo.orchestrator.setup.find_resume_point", start)
+    monkeypatch.setattr("xdapo.orchestrator.evaluate_only.open_runtime", start)
     return install
+
+
+def estimated(spec):
+    return estimate_memory(spec.experiment, memory_inputs(spec))
 
 
 class StartedError(Exception):
@@ -294,7 +298,7 @@ def test_a_new_launch_is_refused_and_leaves_no_folder(gpus, capsys):
 def test_a_launch_that_is_a_little_over_is_only_warned(gpus, capsys):
     gpus(1, 85)
     fixed = [*HUGE, "trainer.offload_optimizer=false"]
-    peak = make_plan(load_config(Path("tiny.py"), fixed).experiment).estimate_memory().peak / 1e9
+    peak = estimated(prepare(load_experiment(Path("tiny.py"), fixed))[0]).peak / 1e9
     gpus(1, peak / 1.16 * 85 / 79)
     assert train(*fixed) == 2
     capsys.readouterr()
@@ -328,13 +332,22 @@ def test_an_evaluation_is_not_refused_for_training_memory(gpus):
 def test_a_resume_on_other_gpus_sees_no_changed_setting(gpus, monkeypatch):
     has_vllm(monkeypatch, True)
     overrides = ["resources.device=auto", "engine=vllm", "engine.memory_fraction=auto"]
-    experiment = load_config(Path("tiny.py"), overrides).experiment
+    experiment = load_experiment(Path("tiny.py"), overrides)
+    monkeypatch.setattr("xdapo.orchestrator.setup.check_fits_memory", lambda *_, **__: None)
+    monkeypatch.setattr("xdapo.orchestrator.setup.join_cluster", lambda _: nullcontext())
+    monkeypatch.setattr("xdapo.orchestrator.setup.find_resume_point", find_resume_point)
+
+    def opened():
+        run = open_run(experiment, accept_changes=False, replay=True)
+        run.resources.close()
+        return run.spec.experiment, run.resume_point.settings
+
     gpus(1, 85)
-    first = make_plan(experiment)
+    first, stored = opened()
     gpus(1, 5)
-    second = make_plan(experiment)
-    assert first.experiment.engine.memory_fraction > second.experiment.engine.memory_fraction
-    assert Settings(second).changes_since(Settings(first).record) == []
+    second, settings = opened()
+    assert first.engine.memory_fraction > second.engine.memory_fraction
+    assert settings.changes_since(stored.record) == []
 
 
 def test_a_launcher_without_a_gpu_sizes_vllm_for_80_gb_and_gives_no_answer(monkeypatch):
@@ -343,18 +356,18 @@ def test_a_launcher_without_a_gpu_sizes_vllm_for_80_gb_and_gives_no_answer(monke
     save_without_weights("model", LARGE)
     Path("model/model.safetensors").touch()
     cluster = ["resources.device=cuda", "resources.nodes=16", "resources.workers_per_node=8"]
-    plan = make_plan(
-        load_config(CONFIGS / f"{PAPER}.py", [*cluster, "model.path=model"], "full").experiment
+    spec, _ = prepare(
+        load_experiment(CONFIGS / f"{PAPER}.py", [*cluster, "model.path=model"], "full")
     )
-    trainer = plan.experiment.trainer
-    assert (plan.experiment.engine.tensor_parallel, len(plan.placement.engines)) == (2, 64)
+    trainer = spec.experiment.trainer
+    assert (spec.experiment.engine.tensor_parallel, len(spec.placement.engines)) == (2, 64)
     assert (trainer.offload_optimizer, trainer.checkpointed_layers) == (True, None)
-    assert plan.estimate_memory().fits is None
+    assert estimated(spec).fits is None
 
 
 def test_auto_outlives_a_change_of_engine_and_is_the_default_on_a_cpu():
     def engine(*overrides):
-        return load_config(CONFIGS / f"{ASYNC}.py", overrides, "full").experiment.engine
+        return load_experiment(CONFIGS / f"{ASYNC}.py", overrides, "full").engine
 
     vllm = engine("engine=vllm")
     assert vllm == c.VLLM(max_requests=2048, memory_fraction="auto", tensor_parallel="auto")

@@ -14,13 +14,12 @@ from project import CONFIG, lines, train
 from tiny import EOS, ids, make_group
 
 from xdapo.cli import run_command
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 from xdapo.monitor.dashboard import page, samples
 from xdapo.monitor.dashboard.overview import curves, states
 from xdapo.monitor.dashboard.reader import RunReader
 from xdapo.monitor.dashboard.server import Dashboard
-from xdapo.orchestrator.samples import sample_rows
-from xdapo.orchestrator.setup import make_plan
+from xdapo.orchestrator.setup import prepare
 from xdapo.types import Finish, Generation, Rollout
 
 
@@ -69,8 +68,8 @@ def test_the_server_gives_out_the_reports_and_nothing_else(get, tmp_path):
         assert get(address)[0] == (200 if address == "//" else 404), address
     for address in ("states", "curves", "samples/0/step-000002", "samples/0/step-000003"):
         assert b"private" not in get(f"/api/{address}")[1]
-    assert get("/api/states", BaseActor="other.example")[0] == 403
-    assert get("/api/states", BaseActor="localhost:9000")[0] == 200
+    assert get("/api/states", Host="other.example")[0] == 403
+    assert get("/api/states", Host="localhost:9000")[0] == 200
 
 
 @pytest.mark.parametrize(
@@ -207,12 +206,13 @@ def test_the_saved_page_keeps_to_its_size_and_begins_with_the_newest_samples(tmp
 
 @pytest.mark.usefixtures("project")
 def test_each_version_gets_its_stretch_and_a_character_that_is_cut_goes_to_the_later():
-    plan, rollout = make_plan(load_config(Path("tiny.py")).experiment), Rollout(0, 1.0)
-    tokens = ids([*plan.model.tokenizer.encode("12€345"), EOS])
+    spec, task = prepare(load_experiment(Path("tiny.py")))
+    rollout = Rollout(0, 1.0)
+    tokens = ids([*spec.model.tokenizer.encode("12€345"), EOS])
     for version, part in enumerate(np.split(tokens, [3, 6, 8])):
         finish = Finish.STOP if part[-1] == EOS else None
         rollout.extend(Generation(part, np.zeros(len(part), np.float32), version, finish))
-    [row] = sample_rows(plan, [(make_group([rollout]), rollout, "trained")])
+    [row] = task.sample_formatter.rows([(make_group([rollout]), rollout, "trained")])
     assert [part["text"] for part in samples.in_full(row)["stretches"]] == ["12", "€3", "45", ""]
 
 

@@ -11,11 +11,11 @@ import pytest
 from project import judge_with, lines, train
 
 from xdapo.checkpoint.describe import as_json
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 from xdapo.engine.serving import ServingEngine
 from xdapo.monitor.dashboard.overview import states
 from xdapo.monitor.dashboard.reader import RunReader
-from xdapo.monitor.health import check_health, dotted
+from xdapo.monitor.health import check_health, flatten_settings
 from xdapo.resources.placement import place
 from xdapo.trainer.local import LocalTrainer
 from xdapo.types import Rollout
@@ -30,7 +30,7 @@ APART = ["schedule=disaggregated", "resources.workers_per_node=2"]
 def warnings_of(capsys, *overrides):
     """They are the same in the terminal as on the page."""
     train(*USUAL, *overrides)
-    settings = dotted(json.loads(Path("runs/tiny/config.json").read_text())["experiment"])
+    settings = flatten_settings(json.loads(Path("runs/tiny/config.json").read_text())["experiment"])
     found, printed = check_health(lines("metrics.jsonl"), settings), capsys.readouterr().err
     assert len(lines("metrics.jsonl")) >= 3, printed
     assert states([RunReader(Path("runs/tiny"))])[0]["warnings"] == list(found.values())
@@ -127,7 +127,7 @@ def named_in_advice(name, overrides):
         | {"train/entropy": 0.1**n, "mismatch/fresh_abs_mean": 10**n}
         for n in range(4)
     ]
-    settings = dotted(as_json(load_config(Path("tiny.py"), overrides).experiment.model_dump()))
+    settings = flatten_settings(as_json(load_experiment(Path("tiny.py"), overrides).model_dump()))
     text = check_health(rows, settings).get(name, "")
     return " ".join(re.findall(r"[a-z]+(?:[.=][a-z_]\w+)+", text))
 

@@ -13,7 +13,7 @@ from tiny import make_group, make_rollout
 
 from xdapo.cli import run_command
 from xdapo.monitor.metrics import eval_scores
-from xdapo.orchestrator.estimators import interval, majority, pass_at
+from xdapo.orchestrator.estimators import confidence_interval, majority_at_k, pass_at
 from xdapo.orchestrator.evaluator import score
 from xdapo.types import Verdict
 
@@ -57,15 +57,15 @@ def test_a_majority_vote_is_the_mean_over_every_way_to_break_its_ties():
         counts = Counter(answers)
         winners = [max(order, key=counts.__getitem__) for order in itertools.permutations("abc")]
         votes = [(answer, answer == "a") for answer in answers]
-        assert majority(votes) == pytest.approx(winners.count("a") / len(winners))
-    assert majority([]) == 0
+        assert majority_at_k(votes) == pytest.approx(winners.count("a") / len(winners))
+    assert majority_at_k([]) == 0
 
 
 @pytest.mark.parametrize("right", [0, 1, 9, 30])
 def test_the_interval_of_one_response_each_is_the_rates_that_a_score_test_accepts(right):
     rates = np.linspace(0, 1, 200_001)
     accepted = rates[abs(right / 30 - rates) <= 1.959964 * np.sqrt(rates * (1 - rates) / 30)]
-    ends = interval([1.0] * right + [0.0] * (30 - right))
+    ends = confidence_interval([1.0] * right + [0.0] * (30 - right))
     assert ends == pytest.approx((accepted[0], accepted[-1]), abs=1e-4)
 
 
@@ -73,7 +73,7 @@ def coverage(rates, k):
     """Over many sets of 30 problems, whose chances of a right response are drawn from `rates`."""
     rng, truth = np.random.default_rng(0), np.mean(rates)
     draws = rng.binomial(k, rng.choice(rates, size=(2000, 30))) / k
-    return fmean(low <= truth <= high for low, high in map(interval, draws.tolist()))
+    return fmean(low <= truth <= high for low, high in map(confidence_interval, draws.tolist()))
 
 
 def beta(*shape):
@@ -95,7 +95,9 @@ def test_the_interval_holds_where_a_few_problems_decide_the_mean(rates):
 
 
 def test_one_lucky_response_barely_moves_the_interval():
-    assert interval([1 / 32] + [0] * 29) == pytest.approx(interval([0] * 30), abs=0.002)
+    assert confidence_interval([1 / 32] + [0] * 29) == pytest.approx(
+        confidence_interval([0] * 30), abs=0.002
+    )
 
 
 def test_each_problem_counts_once_and_equal_numbers_vote_together():

@@ -144,9 +144,9 @@ def test_init_writes_a_config_that_runs_and_overwrites_nothing():
     assert run_command(["init", "new/my run.py"]) == 0
     assert run_command(["init", "tiny.py"]) == 2
     assert Path("tiny.py").read_text() == CONFIG
-    assert (
-        train("steps=1", "filter=none", "overlong.buffer_tokens=190", config="new/my run.py") == 0
-    )
+    assert len(Path("new/my run.py").read_text().splitlines()) < 25
+    short = ["steps=1", "filter=none", "data.max_prompt_tokens=128", "overlong.buffer_tokens=60"]
+    assert train(*short, config="new/my run.py") == 0
     assert Path("runs/my_run/hf/final/config.json").exists()
 
 
@@ -274,7 +274,7 @@ def test_a_judgers_rare_errors_are_counted_as_failed_tokens():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_exits_with_75_and_leaves_no_process(number):
     # With every answer sent to algebra, the judger starts a process of its own.
-    algebra = "import xdapo.judge.judgers as j\nj.compare_plainly = lambda *_: None"
+    algebra = "import xdapo.judge.math.judger as j\nj.compare_plainly = lambda *_: None"
     Path("tiny.py").write_text(CONFIG + algebra)
     overrides = ["steps=100000", "filter=none", "judger=math", "judger.extract=last_number"]
     command = [sys.executable, "-m", "xdapo.launch", "tiny.py", *overrides, "judger.workers=1"]

@@ -5,14 +5,14 @@ import torch
 from paths import ROOT
 
 from xdapo import config as c
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 from xdapo.errors import InputError
 
 ASYNC, SYNC = ROOT / "configs/dapo_math_async.py", ROOT / "configs/grpo_math_sync.py"
 
 
 def load(*overrides, path=ASYNC):
-    return load_config(path, overrides).experiment
+    return load_experiment(path, overrides)
 
 
 def test_overrides_reach_any_field_with_its_own_type():
@@ -56,9 +56,12 @@ def test_epochs_replace_steps():
 def test_the_command_line_beats_the_environment_which_beats_the_file(monkeypatch):
     monkeypatch.setenv("WORK_DIR", "from-env")
     monkeypatch.setenv("EVAL_DATA_PATH", "eval.jsonl")
-    loaded = load_config(ASYNC, ["work_dir=typed"])
-    assert (loaded.experiment.work_dir, loaded.experiment.data.eval) == ("typed", "eval.jsonl")
-    assert loaded.overrides == ["data.eval=eval.jsonl (from EVAL_DATA_PATH)", "work_dir=typed"]
+    loaded = load_experiment(ASYNC, ["work_dir=typed"])
+    assert (loaded.work_dir, loaded.data.eval) == ("typed", "eval.jsonl")
+    assert list(loaded._overrides) == [
+        "data.eval=eval.jsonl (from EVAL_DATA_PATH)",
+        "work_dir=typed",
+    ]
 
 
 def test_new_training_data_drops_the_configs_evaluation_file(tmp_path, monkeypatch):
@@ -95,9 +98,9 @@ def test_the_size_is_chosen_and_explained(path, environment, has_gpu, size, monk
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    loaded = load_config(path)
-    assert loaded.size == size
-    assert (loaded.experiment.trainer.pack_tokens == 32768) == size.startswith("full")
+    loaded = load_experiment(path)
+    assert loaded._size == size
+    assert (loaded.trainer.pack_tokens == 32768) == size.startswith("full")
 
 
 def test_the_async_configs_small_size_keeps_its_asynchrony():

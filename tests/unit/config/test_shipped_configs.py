@@ -4,7 +4,7 @@ import pytest
 from project import CONFIGS
 
 from xdapo import config as c
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 
 RECIPES = ["dapo_math_async", "dapo_flashrl_32b_int8", "dapo_paper", "adaptive_qwen35"]
 TABLE = {
@@ -46,7 +46,7 @@ TABLE = {
 
 
 def load(name, *overrides, size=None):
-    return load_config(CONFIGS / f"{name}.py", overrides, size).experiment
+    return load_experiment(CONFIGS / f"{name}.py", overrides, size)
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 from xdapo import config as c
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 from xdapo.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("project")
 
 
 def data(*overrides):
-    return load_config(Path("tiny.py"), overrides).experiment.data
+    return load_experiment(Path("tiny.py"), overrides).data
 
 
 def test_overrides_name_sources_and_their_fields():

@@ -5,7 +5,7 @@ import re
 import pytest
 from project import CONFIGS
 
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 from xdapo.errors import InputError
 from xdapo.resources.placement import place
 
@@ -16,7 +16,7 @@ def full_size(monkeypatch):
 
 
 def placed(overrides, name="dapo_math_async"):
-    return place(load_config(CONFIGS / f"{name}.py", overrides.split()).experiment, gpus=8)
+    return place(load_experiment(CONFIGS / f"{name}.py", overrides.split()), gpus=8)
 
 
 def test_colocated_engines_take_weights_from_the_ranks_on_their_own_devices():

@@ -5,14 +5,14 @@ import torch
 from broken_driver import break_driver
 from project import CONFIGS
 
-from xdapo.config.loading import load_config
+from xdapo.config.loading import load_experiment
 from xdapo.utils import cuda_driver
 
 
 @pytest.mark.usefixtures("project")
 def test_the_sizing_notice_blames_the_driver(monkeypatch, tmp_path):
     break_driver(monkeypatch, tmp_path, "550.54.15")
-    size = load_config(CONFIGS / "dapo_math_async.py").size
+    size = load_experiment(CONFIGS / "dapo_math_async.py")._size
     assert size.startswith("small size, because the NVIDIA driver (550.54.15) is too old")
 
 

@@ -11,7 +11,7 @@ from xdapo.config import Experiment
 from xdapo.data.adaptive.curriculum import Curriculum
 from xdapo.data.adaptive.temperature import TemperatureController
 from xdapo.data.prompts import Renderer
-from xdapo.data.sampler import MixturePart, ProblemSampler, stream
+from xdapo.data.sampler import MixturePart, ProblemSampler, derive_seed
 from xdapo.types import Group, Problem
 
 
@@ -76,7 +76,7 @@ class AdaptiveSampler(ProblemSampler):
 
     def _augmented(self, problem: Problem, number: int) -> Problem:
         """Returns the problem, for some draws rephrased, unless that makes its prompt too long."""
-        config, rng = self._experiment.augmentation, random.Random(stream(self._seed, number))
+        config, rng = self._experiment.augmentation, random.Random(derive_seed(self._seed, number))
         if not config or rng.random() >= config.probability:
             return problem
         *earlier, last = problem.messages

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from xdapo.monitor.dashboard.reader import Row, RunReader, number
 from xdapo.monitor.dashboard.series import Table, plot, tabulate
-from xdapo.monitor.health import check_health, dotted
+from xdapo.monitor.health import check_health, flatten_settings
 from xdapo.monitor.metrics import has_accuracy, is_training_row
 from xdapo.monitor.secrets import without_secrets
 from xdapo.monitor.status import HEARTBEAT_S
@@ -141,7 +141,7 @@ def _table(reader: RunReader) -> Table:
 
 def _settings(reader: RunReader) -> dict[str, str]:
     """Returns a run's settings by dotted path, each as JSON text, with secrets hidden."""
-    settings = dotted(without_secrets(reader.document("config.json").get("experiment")))
+    settings = flatten_settings(without_secrets(reader.document("config.json").get("experiment")))
     return {
         k: json.dumps(v, ensure_ascii=False)
         for k, v in settings.items()

@@ -317,7 +317,7 @@ class ReplayBuffer:
         self._open[group.number] = group
         self._exhaustion.admit(group.number)
 
-    def start_afresh(self, is_same_data: bool, keep_totals: bool) -> None:
+    def expire_pending(self, is_same_data: bool, keep_totals: bool) -> None:
         """Expires every pending group, for a resume or a fork whose settings changed.
 
         With the same data each is drawn again, and new data starts at its first problem.

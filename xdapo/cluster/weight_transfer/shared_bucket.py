@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 @contextmanager
 def shared_bucket(size: int, device: torch.device) -> Iterator[tuple[Tensor, bytes]]:
-    """The bucket, and a handle with which one other process can open it."""
+    """Yields a new bucket, and a handle with which one other process can open it."""
     if device.type == "cuda":
         bucket = torch.empty(size, dtype=torch.uint8, device=device)
         yield bucket, pickle.dumps(reduce_tensor(bucket)[1])
@@ -25,6 +25,7 @@ def shared_bucket(size: int, device: torch.device) -> Iterator[tuple[Tensor, byt
 
 
 def open_bucket(handle: bytes, size: int, device: torch.device) -> Tensor:
+    """Returns the bucket that another process has made, from its handle."""
     if device.type != "cuda":
         return torch.from_file(os.fsdecode(handle), shared=True, size=size, dtype=torch.uint8)
     arguments = inspect.signature(rebuild_cuda_tensor).bind(*pickle.loads(handle)).arguments

@@ -13,14 +13,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xdapo.cluster.weight_sync.channel import Channel
-from xdapo.cluster.weight_sync.shared_bucket import open_bucket, shared_bucket
+from xdapo.cluster.weight_transfer.channel import Channel
+from xdapo.cluster.weight_transfer.shared_bucket import open_bucket, shared_bucket
 from xdapo.errors import describe
 from xdapo.model.checksum import Checksums, checksum
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The tensors that a sync sends, in order. Both ends know it beforehand."""
+
     tensors: dict[str, tuple[tuple[int, ...], torch.dtype]]  # shape and type, by name
     max_bucket_bytes: int
 
@@ -30,14 +32,17 @@ class Manifest:
         return min(total, self.max_bucket_bytes)
 
 
-def send(
+def send_weights(
     weights: Iterable[tuple[str, Tensor]],
     manifest: Manifest,
     channels: list[Channel],
     device: torch.device,
     with_checksums: bool,
 ) -> tuple[Checksums, dict[str, str]]:
-    """Returns the checksums, and why each link that failed did. It always walks all the weights."""
+    """Streams the weights over the channels. Returns the checksums, and each channel's error.
+
+    It walks all the weights even if every channel fails, since gathering them is a collective.
+    """
     checksums: Checksums = {}
     failures: dict[str, str] = {}
 
@@ -50,11 +55,11 @@ def send(
                 failures[channel.name] = describe(error)
 
     def wait_until_read() -> None:
-        on_each_channel(lambda channel: channel.take("want", channel.stall_s))
+        on_each_channel(lambda channel: channel.wait_for_signal("want", channel.stall_s))
 
-    def hand_over() -> None:
+    def send_bucket() -> None:
         _synchronize(device)
-        on_each_channel(lambda channel: channel.hand_over(bucket, handle))
+        on_each_channel(lambda channel: channel.send_bucket(bucket, handle))
         wait_until_read()
 
     with ExitStack() as stack:
@@ -72,16 +77,19 @@ def send(
                 bucket[used : used + count] = rest[:count]
                 rest, used = rest[count:], (used + count) % size
                 if not used:
-                    hand_over()
+                    send_bucket()
         if used:
-            hand_over()
+            send_bucket()
     return checksums, failures
 
 
-def receive(
+def receive_weights(
     manifest: Manifest, channels: list[Channel], worker: int, device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
-    """`channels` are an engine's, by worker. Each tensor is new, so the caller may keep it."""
+    """Yields the weights that one of an engine's workers is sent, over `channels[worker]`.
+
+    Each tensor is new, so the caller may keep it.
+    """
     channel = channels[worker]
     size = used = manifest.bucket_bytes
     bucket = None if channel.is_shared else torch.empty(size, dtype=torch.uint8, device=device)
@@ -98,15 +106,15 @@ def receive(
         yield name, tensor
     _synchronize(device)
     del bucket  # before the sender frees it
-    channel.post("want")
+    channel.signal_peer("want")
 
 
 def _next_bucket(
     channel: Channel, bucket: Tensor | None, size: int, device: torch.device
 ) -> Tensor:
     _synchronize(device)
-    channel.post("want")
-    handle = channel.take("full", channel.store.timeout_s)
+    channel.signal_peer("want")
+    handle = channel.wait_for_signal("full", channel.store.timeout_s)
     if bucket is None:
         return open_bucket(handle, size, device)
     if not channel.is_shared:

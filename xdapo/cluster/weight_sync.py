@@ -7,60 +7,65 @@ import torch
 
 from xdapo.cluster.remote_trainer import RemoteTrainer
 from xdapo.cluster.replica import Replica
-from xdapo.cluster.weight_sync.channel import Channel
+from xdapo.cluster.weight_transfer.channel import Channel
 from xdapo.config import Embedded
 from xdapo.engine.protocol import Request, Sampling
 from xdapo.errors import RunError
 from xdapo.model.checksum import Checksums
-from xdapo.orchestrator.setup import Plan
+from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.packing import Pack
 from xdapo.trainer.samples import Sample
 from xdapo.types import NOTHING, Generation, Rollout
 
-# The same prompt at every load, and longer than a block of vLLM's cache, so a stale one shows.
-_PROBE_PROMPT, _PROBE_RESPONSE = 20, 4
+# The same prompt at every sync, and longer than a block of vLLM's cache, so a stale one shows.
+_PROMPT_TOKENS, _RESPONSE_TOKENS = 20, 4
 # Of the mean absolute log-prob gap. Rounding alone gives about 1e-5 and 0.03.
 _TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.5}
 _QUANTIZED_TOLERANCE = 1.5  # int8 alone gives about 0.2, and more on random text
 
 
-async def load_weights(
-    plan: Plan, trainer: RemoteTrainer, replicas: list[Replica], version: int
+async def sync_weights(
+    spec: RuntimeSpec, trainer: RemoteTrainer, replicas: list[Replica], version: int
 ) -> float | None:
-    """Returns the worst engine's log-prob gap. One that fails meanwhile is retired and left out."""
+    """Sends the weights to these engines, and returns the worst one's log-prob gap to the trainer.
+
+    An engine that fails meanwhile is retired and left out.
+    """
     for replica in replicas:
         replica.is_serving = False
-    await _transfer(plan, trainer, replicas, version)
-    gap = await _probe(plan, trainer, [r for r in replicas if not r.failure.done()])
+    await _transfer(spec, trainer, replicas, version)
+    gap = await _check_logprobs(spec, trainer, [r for r in replicas if not r.failure.done()])
     for replica in replicas:
         replica.is_serving = not replica.failure.done()
     return gap
 
 
 async def _transfer(
-    plan: Plan, trainer: RemoteTrainer, replicas: list[Replica], version: int
+    spec: RuntimeSpec, trainer: RemoteTrainer, replicas: list[Replica], version: int
 ) -> None:
+    """Has each engine receive while the ranks send, and compares the two sides' checksums."""
     by_rank: list[list[Channel]] = [[] for _ in trainer.ranks]
-    loads = {}
+    receiving = {}
     for replica in replicas:
         for device, channel in replica.channels.items():
-            by_rank[plan.placement.sender_to(device)].append(channel)
+            by_rank[spec.placement.sender_to(device)].append(channel)
         arguments = trainer.manifest, list(replica.channels.values()), version
-        loads[replica] = asyncio.create_task(replica.attempt("load", *arguments))
-    sent, failures = await trainer.send(by_rank)
+        receiving[replica] = asyncio.create_task(replica.try_call("receive_weights", *arguments))
+    sent, failures = await trainer.send_weights(by_rank)
     for replica in replicas:
-        if causes := [failures[k.name] for k in replica.channels.values() if k.name in failures]:
+        if causes := [failures[c.name] for c in replica.channels.values() if c.name in failures]:
             await asyncio.wait([replica.failure], timeout=1)  # its own account is the better one
             replica.retire(replica.actor.error(f"did not take its weights: {causes[0]}"))
-    await asyncio.wait(loads.values(), timeout=plan.experiment.engine.stall_s)
-    for replica, load in loads.items():
-        if not load.done():
+    await asyncio.wait(receiving.values(), timeout=spec.experiment.engine.stall_s)
+    for replica, task in receiving.items():
+        if not task.done():
             replica.retire(replica.actor.error("stalled while loading its weights"))
-        for held in await load or ():
-            _compare(replica.actor.name, sent, held)
+        by_worker = await task
+        for held in by_worker or []:  # None if the engine has failed
+            _check_checksums(replica.actor.name, sent, held)
 
 
-def _compare(engine: str, sent: Checksums, held: Checksums) -> None:
+def _check_checksums(engine: str, sent: Checksums, held: Checksums) -> None:
     for name in sorted(sent.keys() | held.keys()):
         if name not in sent:
             raise RunError(f"{engine} has a weight {name} that the trainer did not send")
@@ -69,12 +74,18 @@ def _compare(engine: str, sent: Checksums, held: Checksums) -> None:
             raise RunError(f"after a load of weights, {engine}'s {name} {fault}")
 
 
-async def _probe(plan: Plan, trainer: RemoteTrainer, replicas: list[Replica]) -> float | None:
-    """Each engine continues a short random prompt, and the trainer scores what it wrote."""
-    count = min(_PROBE_RESPONSE, plan.max_length - 1)
-    size = min(_PROBE_PROMPT, plan.max_length - count)
-    prompt = np.random.default_rng(0).integers(plan.model.vocabulary, size=size, dtype=np.int32)
-    sampling = Sampling(count, plan.sampling.temperature)
+async def _check_logprobs(
+    spec: RuntimeSpec, trainer: RemoteTrainer, replicas: list[Replica]
+) -> float | None:
+    """Has each engine continue a short random prompt, and the trainer score what it wrote.
+
+    It returns the largest mean gap between their log-probs, or raises if one is too large.
+    """
+    config = spec.experiment.engine
+    count = min(_RESPONSE_TOKENS, spec.max_length - 1)
+    size = min(_PROMPT_TOKENS, spec.max_length - count)
+    prompt = np.random.default_rng(0).integers(spec.model.vocabulary, size=size, dtype=np.int32)
+    sampling = Sampling(count, spec.experiment.sampler.temperature)
     results: dict[Replica, asyncio.Future[Generation]] = {r: asyncio.Future() for r in replicas}
     for replica, result in results.items():
         replica.submit([(Request(prompt, NOTHING.ids, sampling, seed=0, group=-1), result)])
@@ -86,18 +97,19 @@ async def _probe(plan: Plan, trainer: RemoteTrainer, replicas: list[Replica]) ->
             samples[replica] = Sample(0, prompt, rollout, advantage=0.0, loss_weight=0.0)
     if not samples:
         return None
-    if plan.placement.is_colocated and isinstance(plan.experiment.engine, Embedded):
+    if spec.placement.is_colocated and isinstance(config, Embedded):
         # Its cache took most of the free memory, and comes back with the next request.
         await asyncio.gather(*(replica.sleep() for replica in samples))
-    scores = (await trainer.logprobs(Pack(list(samples.values())))).reshape(-1, count)
+    expected = (await trainer.logprobs(Pack(list(samples.values())))).reshape(-1, count)
+    tolerance = _QUANTIZED_TOLERANCE if config.quantization else _TOLERANCE[spec.hardware.dtype]
     gaps = []
-    is_quantized = plan.experiment.engine.quantization
-    for replica, own in zip(samples, scores, strict=True):
-        gaps.append(float(np.abs(results[replica].result().logprobs - own).mean()))
-        if not gaps[-1] < (_QUANTIZED_TOLERANCE if is_quantized else _TOLERANCE[plan.dtype]):
+    for replica, logprobs in zip(samples, expected, strict=True):
+        gap = float(np.abs(results[replica].result().logprobs - logprobs).mean())
+        if not gap < tolerance:
             raise RunError(
-                f"{replica.actor.name}'s log-probs differ from the trainer's by {gaps[-1]:.2g} "
+                f"{replica.actor.name}'s log-probs differ from the trainer's by {gap:.2g} "
                 "although every weight arrived whole: it computes with a stale copy or cache, or "
                 "reads this model or its config in another way"
             )
+        gaps.append(gap)
     return max(gaps)

@@ -1,6 +1,6 @@
-"""The way from one rank to one worker of an engine. Nothing on it waits for a dead receiver.
+"""The channel from one rank to one worker of an engine. Nothing on it waits for a dead receiver.
 
-Each link has a process group of its own, so an engine that dies takes no other with it.
+Each channel has a process group of its own, so an engine that dies takes no other with it.
 """
 
 import os
@@ -19,37 +19,43 @@ from xdapo.cluster.store import StoreAddress, open_store
 
 _POLL_S = 0.002
 
-_groups: dict[str, Any] = {}  # by link, kept from load to load
+_groups: dict[str, Any] = {}  # by channel, kept from sync to sync
 
 
 @dataclass(frozen=True)
 class Channel:
+    """Signals through the store, and a two-member process group for the bytes."""
+
     name: str  # of the receiving process, never used for another
     is_shared: bool  # both ends are on one device, where NCCL allows only one rank
     store: StoreAddress
     stall_s: float  # how long the receiver may keep the sender waiting
 
     def abandon(self, store: dist.Store) -> None:
-        """The receiver is gone: the sender need not wait to find that out."""
+        """Marks the receiver as gone, so that the sender need not wait to find that out."""
         store.set(f"{self.name}/abandoned", "")
 
-    def post(self, signal: str, value: bytes = b"") -> None:
+    def signal_peer(self, signal: str, value: bytes = b"") -> None:
         open_store(self.store).set(f"{self.name}/{signal}", value)  # type: ignore[arg-type]
 
-    def take(self, signal: str, timeout_s: float) -> bytes:
+    def wait_for_signal(self, signal: str, timeout_s: float) -> bytes:
         store, key = open_store(self.store), f"{self.name}/{signal}"
         self._poll(lambda: store.check([key]), timeout_s)
         value = store.get(key)
         store.delete_key(key)
         return value
 
-    def hand_over(self, bucket: Tensor, handle: bytes) -> None:
-        self.post("full", handle)
+    def send_bucket(self, bucket: Tensor, handle: bytes) -> None:
+        """Tells the receiver that the bucket is full, and broadcasts it unless they share it."""
+        self.signal_peer("full", handle)
         if not self.is_shared:
             self.broadcast(bucket, 0)
 
     def broadcast(self, bucket: Tensor, rank: int) -> None:
-        """On a thread that can be left behind: forming a group cannot be interrupted."""
+        """Broadcasts from the sender, which is rank 0 of the group, to the receiver.
+
+        It runs on a thread that can be left behind, since forming a group cannot be interrupted.
+        """
         done: Future[None] = Future()
 
         def work() -> None:
@@ -59,7 +65,7 @@ class Channel:
             except Exception as error:
                 done.set_exception(error)
 
-        threading.Thread(target=work, name="xdapo-link", daemon=True).start()
+        threading.Thread(target=work, name="xdapo-channel", daemon=True).start()
         try:
             self._poll(done.done, self.stall_s)
             done.result()

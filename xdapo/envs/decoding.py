@@ -1,0 +1,27 @@
+"""Turns a response's token ids back into the text that judgers, environments and users see."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xdapo.types import Finish, Ids, Rollout
+
+
+@dataclass(frozen=True)
+class ResponseDecoder:
+    """Decodes without the stop token, but with other special tokens: `</think>` may be one."""
+
+    decode: Callable[[Ids], str]
+    stop_ids: frozenset[int]
+
+    def turn(self, ids: Ids, has_stopped: bool = True) -> str:
+        """Returns the text of one assistant turn. One that was cut off has no stop token."""
+        ends_in_stop = has_stopped and ids[-1] in self.stop_ids
+        return self.decode(ids[:-1] if ends_in_stop else ids)
+
+    def response(self, rollout: Rollout) -> str:
+        """Returns the whole response, with the observations between its turns."""
+        return self.turn(rollout.ids, rollout.finish is Finish.STOP)
+
+    def last_turn(self, rollout: Rollout) -> str:
+        """Returns the text that is judged. A tool's output must not pass for the model's answer."""
+        return self.turn(rollout.turns()[-1], rollout.finish is Finish.STOP)

@@ -1,0 +1,40 @@
+"""Evaluates a model once, on the devices and with the code of a run, and trains nothing."""
+
+from contextlib import closing
+from pathlib import Path
+
+from xdapo.config import Experiment
+from xdapo.monitor.console import ProgressDisplay
+from xdapo.orchestrator.evaluator import Evaluation
+from xdapo.orchestrator.runtime import Runtime, join_cluster, open_runtime, supervise
+from xdapo.orchestrator.setup import check_fits_memory, prepare
+from xdapo.orchestrator.task import Task
+from xdapo.resources.spec import RuntimeSpec
+from xdapo.utils.tasks import run_blocking
+
+
+def evaluate_model(experiment: Experiment, logs: Path) -> Evaluation:
+    """Scores the experiment's model on each evaluation set. Ray's actors write to `logs`."""
+    spec, task = prepare(experiment, trains=False)
+    if spec.hardware.device.type == "cuda":
+        check_fits_memory(experiment, spec, may_refuse=True, trains=False)
+    with join_cluster(spec):
+        return run_blocking(_evaluate(spec, task, logs))
+
+
+async def _evaluate(spec: RuntimeSpec, task: Task, logs: Path) -> Evaluation:
+    async with open_runtime(spec, logs) as runtime:
+        try:
+            return await supervise(runtime, _start_and_evaluate(runtime, task))
+        finally:
+            await runtime.stop_engines()
+            await task.close()
+
+
+async def _start_and_evaluate(runtime: Runtime, task: Task) -> Evaluation:
+    evaluator = task.build_evaluator()
+    with closing(ProgressDisplay()) as display:
+        display.set_activity("starting")
+        await runtime.start()
+        display.set_activity("evaluating", evaluator.describe_progress)
+        return await evaluator.run(runtime.engine)

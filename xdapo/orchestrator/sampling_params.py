@@ -1,0 +1,56 @@
+"""Turns the config's sampler and evaluation sets into the engine's sampling parameters."""
+
+from dataclasses import replace
+
+from xdapo.config import Experiment
+from xdapo.engine.protocol import Sampling
+from xdapo.errors import InputError
+from xdapo.model.source import ModelSource
+
+
+def training_sampling(experiment: Experiment, model: ModelSource) -> Sampling:
+    """Returns the parameters of training rollouts, with the model's own stop tokens added."""
+    sampler = experiment.sampler
+    _check_context(experiment, model, sampler.max_tokens, "sampler.max_tokens")
+    given_ids = {stop for stop in sampler.stop if isinstance(stop, int)}
+    if beyond := [token for token in given_ids if token >= model.vocabulary]:
+        raise InputError(f"sampler.stop has id {beyond[0]}, beyond the model's vocabulary")
+    stop_ids = frozenset(token for token in model.stop_ids | given_ids if token < model.vocabulary)
+    if not stop_ids and not sampler.stop:
+        raise InputError("the model names no end-of-sequence token: set sampler.stop")
+    return Sampling(
+        max_tokens=sampler.max_tokens,
+        temperature=sampler.temperature,
+        top_p=sampler.top_p,
+        top_k=sampler.top_k,
+        min_tokens=sampler.min_tokens,
+        stop_ids=stop_ids,
+        stop_strings=tuple(stop for stop in sampler.stop if isinstance(stop, str)),
+    )
+
+
+def evaluation_sampling(
+    experiment: Experiment, model: ModelSource, training: Sampling
+) -> dict[str, Sampling]:
+    """Returns the parameters of each evaluation set. Its responses stop as they do in training."""
+    by_set = {}
+    for name, config in experiment.eval_sets.items():
+        max_tokens = config.max_tokens or training.max_tokens
+        _check_context(experiment, model, max_tokens, "the evaluator's max_tokens")
+        by_set[name] = replace(
+            training,
+            max_tokens=max_tokens,
+            temperature=config.temperature,
+            top_p=config.top_p,
+            top_k=config.top_k,
+        )
+    return by_set
+
+
+def _check_context(experiment: Experiment, model: ModelSource, max_tokens: int, field: str) -> None:
+    prompt_tokens = experiment.data.max_prompt_tokens
+    if model.context and prompt_tokens + max_tokens > model.context:
+        raise InputError(
+            f"data.max_prompt_tokens ({prompt_tokens}) plus {field} ({max_tokens}) exceeds the "
+            f"model's context of {model.context} tokens"
+        )

@@ -1,0 +1,104 @@
+"""Builds the half of a run that holds no weights: its problems, environment and reward."""
+
+from xdapo.config import Experiment
+from xdapo.data.adaptive.sampler import AdaptiveSampler, is_adaptive
+from xdapo.data.corpus import Corpus, LoadedSources, make_corpus
+from xdapo.data.prompts import Renderer
+from xdapo.data.sampler import ProblemSampler
+from xdapo.engine.protocol import Sampling
+from xdapo.envs.agent_loop import AgentLoop, SingleTurn
+from xdapo.envs.decoding import ResponseDecoder
+from xdapo.envs.environments import DialogueEnvironment, build_environment
+from xdapo.envs.multi_turn import MultiTurn
+from xdapo.errors import InputError
+from xdapo.judge.judgers import build_judger
+from xdapo.judge.scorer import Scorer
+from xdapo.model.source import ModelSource
+from xdapo.orchestrator.driver import RolloutDriver
+from xdapo.orchestrator.evaluator import Evaluator
+from xdapo.orchestrator.samples import SampleFormatter
+from xdapo.orchestrator.sampling_params import evaluation_sampling, training_sampling
+
+
+class Task:
+    """What a run learns. It builds the sampler, the rollout driver and the evaluator."""
+
+    def __init__(self, experiment: Experiment, model: ModelSource, sources: LoadedSources) -> None:
+        self._experiment = experiment
+        self._sampling = training_sampling(experiment, model)
+        self._eval_sampling = evaluation_sampling(experiment, model, self._sampling)
+        self._judger = build_judger(experiment.judger)
+        self._environment = environment = build_environment(experiment.agent)
+        instructions = environment.instructions if environment else None
+        self._renderer = Renderer(experiment.data, model.tokenizer, instructions)
+        self.corpus: Corpus = make_corpus(experiment, sources, self._renderer, self._judger.accepts)
+        self.decoder = ResponseDecoder(model.decode, self._sampling.stop_ids)
+        self.sample_formatter = SampleFormatter(self.decoder, counts_turns=environment is not None)
+        self._check(model)
+
+    def _check(self, model: ModelSource) -> None:
+        """Refuses now what would otherwise fail in the middle of a rollout."""
+        problems = self.corpus.train + self.corpus.held_out
+        if self._environment:
+            self._renderer.observation_ids("", 0)  # the chat template may allow no second turn
+        if isinstance(self._environment, DialogueEnvironment):
+            for problem in problems:
+                self._environment.binder.check(problem)
+        highest = max(int(problem.prompt.max()) for problem in problems)
+        if highest >= model.vocabulary:
+            raise InputError(f"the tokenizer gives id {highest}, which {model.path} does not have")
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that a prompt and its response can have together."""
+        if self._experiment.augmentation:
+            prompt = self._experiment.data.max_prompt_tokens
+        else:
+            prompt = max(len(p.prompt) for p in self.corpus.train + self.corpus.held_out)
+        return prompt + max(s.max_tokens for s in (self._sampling, *self._eval_sampling.values()))
+
+    def build_sampler(self) -> ProblemSampler:
+        """Returns a sampler of the training problems that has drawn none yet."""
+        experiment, corpus = self._experiment, self.corpus
+        if is_adaptive(experiment):
+            return AdaptiveSampler(corpus.train, experiment, corpus.mixture, self._renderer)
+        return ProblemSampler(
+            corpus.train, experiment.sampler, experiment.seed, experiment.epochs, corpus.mixture
+        )
+
+    def build_training_driver(self) -> RolloutDriver:
+        return self._driver(self._sampling, is_training=True)
+
+    def build_evaluator(self) -> Evaluator:
+        return Evaluator(
+            self._experiment,
+            self.corpus.eval_sets,
+            lambda name: self._driver(self._eval_sampling[name], is_training=False),
+            self.sample_formatter,
+        )
+
+    def _driver(self, sampling: Sampling, is_training: bool) -> RolloutDriver:
+        """Returns a driver. Only training's records experts, and penalises long responses."""
+        experiment = self._experiment
+        turn = SingleTurn(sampling, wants_routes=is_training and experiment.trainer.routing_replay)
+        agent: AgentLoop = turn
+        if experiment.agent and self._environment:
+            agent = MultiTurn(
+                turn,
+                self._environment,
+                experiment.agent.max_turns,
+                self._renderer,
+                self.decoder.turn,
+            )
+        scorer = Scorer(
+            self._judger,
+            experiment.judger,
+            self.decoder.last_turn,
+            experiment.overlong if is_training else None,
+            sampling.max_tokens,
+        )
+        return RolloutDriver(agent, scorer)
+
+    async def close(self) -> None:
+        """Ends the judger's worker processes."""
+        await self._judger.close()
