@@ -15,9 +15,14 @@ find_python() {
     return 1
 }
 
+constraints=launch/constraints.txt
+if [[ " $* " = *" vllm "* ]] || [ -e .venv/bin/vllm ]; then
+    constraints=launch/constraints-vllm.txt
+fi
+
 install() {
     .venv/bin/python -m pip install --quiet --disable-pip-version-check \
-        --constraint launch/constraints.txt "$@" >&2
+        --constraint "$constraints" "$@" >&2
 }
 
 # On Linux the default torch brings several GB of CUDA libraries, of no use without a GPU.
@@ -28,7 +33,7 @@ install_cpu_torch() {
     fi
     # First from wherever pip is already set to look, then from PyTorch's own site.
     local wanted
-    wanted="$(grep '^torch==' launch/constraints.txt)+cpu"
+    wanted="$(grep '^torch==' "$constraints")+cpu"
     install --no-deps "$wanted" 2>/dev/null ||
         install --no-deps --retries 1 --index-url https://download.pytorch.org/whl/cpu "$wanted" ||
         echo "Found no CPU build of torch, so the default one is installed." >&2
@@ -39,7 +44,7 @@ if ! .venv/bin/python -c 'import pip' 2>/dev/null; then
     "$python" -m venv .venv
 fi
 
-state="$({ pwd; cat pyproject.toml launch/constraints.txt; } | cksum)"
+state="$({ pwd; cat pyproject.toml launch/constraints*.txt; } | cksum)"
 missing=""
 for part in base "$@"; do
     [ "$(cat ".venv/installed-$part" 2>/dev/null)" = "$state" ] || missing=yes
