@@ -1,4 +1,4 @@
-"""Describes the public surface as JSON. `python tests/surface.py` prints it, to pin a release."""
+"""Describes the public surface as JSON. Running this file prints it, to pin a release."""
 
 import argparse
 import json
