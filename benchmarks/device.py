@@ -36,8 +36,8 @@ from xdapo import config as c
 from xdapo.algo.advantages import compute_advantages
 from xdapo.doctor import workloads
 from xdapo.engine.backend import EngineSetup
-from xdapo.engine.embedded.backend import choose_decoder
-from xdapo.engine.embedded.batcher import Batcher
+from xdapo.engine.embedded.backend import choose_model_runner
+from xdapo.engine.embedded.scheduler import EmbeddedScheduler
 from xdapo.engine.vllm.backend import VllmBackend
 from xdapo.kernels.cpu.linear import fast_linear
 from xdapo.model.backbone import key_shape
@@ -46,6 +46,7 @@ from xdapo.model.source import find_model
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
 from xdapo.trainer.worker import TrainWorker
+from xdapo.types import Batch
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -131,7 +132,7 @@ def measure_trainer(shape, turns, profiles, checkpointed_layers):
     )
     worker = TrainWorker(model, experiment.trainer, experiment.loss, DTYPE)
     assigner = RankAssigner(experiment, model.config.hidden_size, worker.policy.packs_sequences)
-    packs = assigner.assign_to_ranks(compute_advantages(groups, experiment.loss, 1, 0))[0][0][
+    packs = assigner.assign_to_ranks(Batch([compute_advantages(groups, experiment.loss)], 0))[0][0][
         :PACKS
     ]
     worker.step([packs[:1]], 1e-6)
@@ -165,8 +166,8 @@ def make_prompts(shape, turn):
     return np.random.default_rng(turn).integers(sizes[-1], size=(GROUPS, prompt), dtype=np.int32)
 
 
-def generate(batcher, shape, lengths, turn):
-    return seconds(lambda: workloads.generate(batcher, list(make_prompts(shape, turn)), lengths))
+def generate(scheduler, shape, lengths, turn):
+    return seconds(lambda: workloads.generate(scheduler, list(make_prompts(shape, turn)), lengths))
 
 
 def generate_with_transformers(model, shape, lengths, turn):
@@ -182,9 +183,9 @@ def serve_vllm(shape, folder):
     model, length = c.Model(path=folder), sum(SHAPES[shape][2:])
     config = c.VLLM(max_requests=GROUPS * SIBLINGS, memory_fraction=0.3)
     setup = EngineSetup(model, config, DTYPE, ON_GPU, False, length, has_temperature=False)
-    batcher = VllmBackend(setup, find_model(model), "127.0.0.1").batcher
+    scheduler = VllmBackend(setup, find_model(model), "127.0.0.1").scheduler
     for line in sys.stdin:
-        print(f"\n@{generate(batcher, shape, *json.loads(line))}", flush=True)
+        print(f"\n@{generate(scheduler, shape, *json.loads(line))}", flush=True)
 
 
 @contextmanager
@@ -205,12 +206,12 @@ def vllm_timer(python, model, shape):
 
 def measure_engines(shape, turns, vllm, lengths):
     ours, plain = (make_model(shape).to(DTYPE) for _ in range(2))
-    decoders = []
+    runners = []
 
     def embedded(**fields):
         config = c.Embedded(max_requests=GROUPS * SIBLINGS, **fields)
-        decoders.append(choose_decoder(ours, config, SHAPES[shape][2] + max(lengths)))
-        return partial(generate, Batcher(decoders[-1], str), shape)
+        runners.append(choose_model_runner(ours, config, SHAPES[shape][2] + max(lengths)))
+        return partial(generate, EmbeddedScheduler(runners[-1], str), shape)
 
     timers = {"embedded": embedded(), "generate": partial(generate_with_transformers, plain, shape)}
     if ON_GPU:
@@ -220,7 +221,7 @@ def measure_engines(shape, turns, vllm, lengths):
         _, *times = ({name: f(lengths, n) for name, f in timers.items()} for n in range(turns + 1))
     embedded_s = median(t["embedded"] for t in times)
     return {
-        "used_cuda_graphs": decoders[0].uses_graphs,  # not if a capture failed
+        "used_cuda_graphs": runners[0].uses_graphs,  # not if a capture failed
         "embedded_tokens_per_s": round(GROUPS * sum(lengths) / embedded_s),
         **{
             f"times_as_fast_as_{name}": round(median(t[name] / t["embedded"] for t in times), 2)

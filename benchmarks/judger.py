@@ -21,7 +21,7 @@ from xdapo.judge.judgers import build_judger
 from xdapo.judge.math.extract import read_answer
 from xdapo.judge.math.plain import plain_number
 from xdapo.judge.scorer import Scorer
-from xdapo.types import Finish, Problem, Rollout
+from xdapo.types import FinishReason, Problem, Rollout
 
 REPEATS = 20
 BATCH = 8192  # responses in a full-size step
@@ -37,7 +37,7 @@ async def score(pairs):
     config = c.MathJudger()
     judger = build_judger(config)
     scorer = Scorer(judger, config, lambda rollout: pairs[rollout.seed][1], None, 1)
-    rollouts = [Rollout(index, 1.0, finish=Finish.STOP) for index in range(len(pairs))]
+    rollouts = [Rollout(index, 1.0, finish=FinishReason.STOP) for index in range(len(pairs))]
     problems = {gold: Problem("", [], gold) for gold, _ in pairs}
     for start in range(0, len(pairs), BATCH):
         batch = rollouts[start : start + BATCH]

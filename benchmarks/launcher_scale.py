@@ -27,14 +27,14 @@ from xdapo.algo.advantages import compute_advantages
 from xdapo.checkpoint.codec import encode_group
 from xdapo.checkpoint.journal import Journal
 from xdapo.data.sampler import ProblemSampler
-from xdapo.engine.protocol import Sampling
+from xdapo.engine.protocol import SamplingParams
 from xdapo.envs.agent_loop import SingleTurn
 from xdapo.orchestrator.buffer.replay import ReplayBuffer
-from xdapo.orchestrator.driver import RolloutDriver
 from xdapo.orchestrator.producer import Producer
+from xdapo.orchestrator.rollout_runner import RolloutRunner
 from xdapo.trainer.rank_assignment import RankAssigner
-from xdapo.types import Finish, Generation, Problem, Verdict
-from xdapo.utils.disk import sync
+from xdapo.types import Batch, FinishReason, Generation, Problem, Verdict
+from xdapo.utils.disk import fsync
 
 MAX_TOKENS, PACK_TOKENS, RANKS, STEPS = 8192, 32768, 8, 3
 
@@ -55,7 +55,7 @@ class InstantEngine:
         ends = len(request.response) > 0
         count = length - len(request.response) if ends else length // 2
         arrays = np.ones(count, np.int32), np.full(count, -1, np.float32)
-        return Generation(*arrays, self.buffer.version, Finish.STOP if ends else None)
+        return Generation(*arrays, self.buffer.version, FinishReason.STOP if ends else None)
 
     async def interrupt(self):
         pass
@@ -89,7 +89,7 @@ async def run(prompts, folder):
     producer = Producer(
         buffer,
         InstantEngine(buffer),
-        RolloutDriver(SingleTurn(Sampling(MAX_TOKENS)), judge),
+        RolloutRunner(SingleTurn(SamplingParams(MAX_TOKENS)), judge),
         journal,
     )
     empty = process.memory_info().rss
@@ -98,12 +98,12 @@ async def run(prompts, folder):
         journal.begin(step, {})
         groups = await producer.next_batch()
         await producer.pause()
-        batch = compute_advantages(groups, experiment.loss, 16, lr=0)
+        batch = Batch.split(compute_advantages(groups, experiment.loss), 16, lr=0)
         per_rank = RankAssigner(experiment, 3584, True, RANKS).assign_to_ranks(batch)
         record = producer.finish_step()
         snapshot = buffer.state(), [encode_group(group) for group in buffer.pending()]
         journal.append({"kind": "step", "buffer": snapshot[0]})
-        sync(journal.path(step))
+        fsync(journal.path(step))
         memory = process.memory_info().rss - empty
         held = sum(g.tokens for g in [*buffer.pending(), *(s.group for s in record.settled)])
         work = np.array(

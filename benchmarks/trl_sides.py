@@ -90,7 +90,7 @@ def run_xdapo(experiment, export, **_):
     next_batch, finish_step = Producer.next_batch, Orchestrator._finish_step
 
     async def finish(run, batch, metrics):
-        trained = [group for update in batch.updates for group, _ in update]
+        trained = [group for update in batch.minibatches for group, _ in update]
         lengths = [len(rollout.ids) for group in trained for rollout in group.rollouts]
         await finish_step(run, batch, metrics)
         end_step(fmean(lengths))

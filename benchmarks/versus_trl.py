@@ -25,9 +25,9 @@ from turns import Side, take_turns
 from xdapo import config as c
 from xdapo.engine.embedded.backend import EmbeddedBackend
 from xdapo.engine.job import Job
-from xdapo.engine.protocol import Request, Sampling
+from xdapo.engine.protocol import Request, SamplingParams
 from xdapo.model.source import find_model
-from xdapo.types import Finish
+from xdapo.types import FinishReason
 
 SPEEDUP, MEMORY, ACCURACY = 3.0, 0.7, 0.65
 TURN_S = {"xdapo": 2.0, "trl": 2.0 * SPEEDUP}  # so that both end at about the same time
@@ -37,7 +37,7 @@ def accuracy(weights=None):
     """Greedy. A response that is cut off is wrong."""
     source = find_model(c.Model(path=trl_sides.MODEL))
     own = replace(source, path=str(weights or source.path))
-    sampling = Sampling(trl_sides.MAX_TOKENS, temperature=0, stop_ids=source.stop_ids)
+    sampling = SamplingParams(trl_sides.MAX_TOKENS, temperature=0, stop_ids=source.stop_ids)
     jobs = {}
     for number, row in enumerate(trl_sides.problems()[1]):
         turns = {"system": trl_sides.SYSTEM, "user": row["question"]}
@@ -46,12 +46,12 @@ def accuracy(weights=None):
         prompt = np.array(encoded["input_ids"], np.int32)
         jobs[Job(Request(prompt, prompt[:0], sampling, 0, number))] = str(row["answer"])
     model, config = own.load_weights(torch.device("cpu")), c.Embedded(max_requests=len(jobs))
-    batcher = EmbeddedBackend(model, config, 64 + trl_sides.MAX_TOKENS, source.decode).batcher
-    batcher.step(list(jobs))
+    scheduler = EmbeddedBackend(model, config, 64 + trl_sides.MAX_TOKENS, source.decode).scheduler
+    scheduler.step(list(jobs))
     while not all(job.finish for job in jobs):
-        batcher.step([])
+        scheduler.step([])
     return fmean(
-        job.finish is Finish.STOP and trl_sides.is_right(source.decode(job.ids), gold)
+        job.finish is FinishReason.STOP and trl_sides.is_right(source.decode(job.ids), gold)
         for job, gold in jobs.items()
     )
 

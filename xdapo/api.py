@@ -27,7 +27,7 @@ from xdapo.utils.tasks import run_blocking, run_to_completion
 from xdapo.utils.threads import in_own_thread
 
 if TYPE_CHECKING:
-    from xdapo.orchestrator.setup import OpenRun
+    from xdapo.orchestrator.setup import PreparedRun
 
 # Messages give their advice in the command line's terms. These are the same in Python's.
 _IN_PYTHON = {
@@ -81,7 +81,7 @@ async def train_async(
     """
     with _entry_point(experiment), ExitStack() as opened:
 
-        def set_up() -> "OpenRun":
+        def set_up() -> "PreparedRun":
             from xdapo.orchestrator.setup import open_run
 
             run = open_run(experiment, accept_changes, replay)
@@ -91,7 +91,7 @@ async def train_async(
         return await _train(await run_to_completion(in_own_thread(set_up)))
 
 
-async def _train(run: "OpenRun") -> TrainResult:
+async def _train(run: "PreparedRun") -> TrainResult:
     from xdapo.orchestrator.loop import train_run
 
     await train_run(run)

@@ -25,6 +25,6 @@ class StopTraining(Exception):
     """A callback raises this to end the run after the current step, as finished."""
 
 
-def describe(error: BaseException) -> str:
+def format_error(error: BaseException) -> str:
     """Returns the exception's type and message, to quote in another message."""
     return f"{type(error).__name__}: {error}"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,7 +40,7 @@ class Verdict:
     answer: str | None = None
 
 
-class Finish(StrEnum):
+class FinishReason(StrEnum):
     """Why a response ended: at a stop token or string, or at `max_tokens`."""
 
     STOP = "stop"
@@ -56,7 +56,7 @@ class Fate(StrEnum):
     FAILED = "failed"
 
 
-class Outcome(StrEnum):
+class FilterResult(StrEnum):
     """What judging made of a group: it is kept, or why it is not."""
 
     KEPT = "kept"
@@ -76,13 +76,15 @@ class Generation:
     ids: Ids
     logprobs: Floats
     version: int
-    finish: Finish | None  # None: interrupted
+    finish: FinishReason | None  # None: interrupted
     error: str | None = None  # the fault that interrupted it, if one did
     routes: Routes | None = None  # from the first token that the request had none for
 
 
 # What a request returns if it is interrupted before its first token.
-NOTHING = Generation(np.empty(0, np.int32), np.empty(0, np.float32), version=0, finish=None)
+EMPTY_GENERATION = Generation(
+    np.empty(0, np.int32), np.empty(0, np.float32), version=0, finish=None
+)
 
 
 class Observation(NamedTuple):
@@ -103,22 +105,22 @@ class Rollout:
     logprobs: Floats = field(default_factory=lambda: np.empty(0, np.float32))  # the engine's
     mask: NDArray[np.bool_] = field(default_factory=lambda: np.empty(0, np.bool_))  # in the loss?
     versions: list[tuple[int, int]] = field(default_factory=list)  # (weight version, tokens) runs
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     verdict: Verdict | None = None
     error: str | None = None  # why there is no verdict
-    bonus: float = 0.0  # for its problem's progress, settled at the draw
+    progress_bonus: float = 0.0  # added to the reward; fixed when the problem is drawn
     observations: tuple[Observation, ...] = ()
     routes: Routes | None = None  # of the prompt and the response, whose last token has none
 
     @property
-    def generated(self) -> int:
+    def num_generated(self) -> int:
         """How many of its tokens the model wrote, which leaves out the observations."""
         return len(self.ids) - sum(
             observation.stop - observation.start for observation in self.observations
         )
 
     @property
-    def routed(self) -> int:
+    def num_routed(self) -> int:
         """How many tokens have their experts recorded."""
         return 0 if self.routes is None else len(self.routes)
 
@@ -177,13 +179,13 @@ class Rollout:
 class Group:
     """The sibling rollouts of one draw of a problem."""
 
-    number: int  # the draw; kept when the group is reset
+    number: int  # counts the problems drawn, and is the engines' priority; below 0 in evaluation
     problem: Problem
     rollouts: list[Rollout]
 
     @property
     def tokens(self) -> int:
-        return sum(rollout.generated for rollout in self.rollouts)
+        return sum(rollout.num_generated for rollout in self.rollouts)
 
     def age(self, version: int) -> int:
         """Returns its staleness: by how many versions its oldest token is behind `version`."""
@@ -196,16 +198,28 @@ class Group:
 
     def reset(self) -> "Group":
         """Returns the same draw with nothing generated, to be made again with newer weights."""
-        rollouts = [Rollout(r.seed, r.temperature, bonus=r.bonus) for r in self.rollouts]
+        rollouts = [
+            Rollout(r.seed, r.temperature, progress_bonus=r.progress_bonus) for r in self.rollouts
+        ]
         return Group(self.number, self.problem, rollouts)
 
 
-Scored = tuple[Group, list[float]]  # with the advantage of each rollout that has a verdict
+class GroupAdvantages(NamedTuple):
+    """A group, with the advantage of each of its rollouts that has a verdict."""
+
+    group: Group
+    advantages: list[float]
 
 
 @dataclass(frozen=True)
 class Batch:
     """All that is decided about a step before it is trained, and so all that a replay needs."""
 
-    updates: list[list[Scored]]
+    minibatches: list[list[GroupAdvantages]]  # one for each optimizer update
     lr: float
+
+    @classmethod
+    def split(cls, groups: list[GroupAdvantages], updates: int, lr: float) -> Self:
+        """Splits the groups, in order, among at most that many updates."""
+        parts = np.array_split(np.arange(len(groups)), min(updates, len(groups)))
+        return cls([[groups[index] for index in part] for part in parts], lr)

@@ -4,17 +4,17 @@ import numpy as np
 from tiny import VOCABULARY, ids, make_tokenizer, own_logprobs
 
 from xdapo.engine.job import Job
-from xdapo.engine.protocol import Request, Sampling
+from xdapo.engine.protocol import Request, SamplingParams
 
 TOKENIZER = make_tokenizer()
 PROMPT = [5, 6, 7, 8]
 
 
 def request(prompt=PROMPT, response=(), seed=0, group=0, max_tokens=12, **sampling):
-    return Request(ids(prompt), ids(response), Sampling(max_tokens, **sampling), seed, group)
+    return Request(ids(prompt), ids(response), SamplingParams(max_tokens, **sampling), seed, group)
 
 
-def run(batcher, requests, every=0):
+def run(scheduler, requests, every=0):
     """With `every`, a group arrives every so many steps, among those that are running."""
     jobs = [Job(item) for item in requests]
     for step in range(10_000):
@@ -22,8 +22,8 @@ def run(batcher, requests, every=0):
         if all(job.finish for job in jobs):
             return jobs
         if arrivals or any(not j.finish and j.request.group * every < step for j in jobs):
-            batcher.step(arrivals)
-    raise AssertionError("the batcher never finished")
+            scheduler.step(arrivals)
+    raise AssertionError("the scheduler never finished")
 
 
 def mixed_requests():

@@ -7,7 +7,7 @@ from tiny import make_problem, make_rollout
 from xdapo import config as c
 from xdapo.judge.judgers import build_judger
 from xdapo.judge.scorer import Scorer
-from xdapo.types import Finish
+from xdapo.types import FinishReason
 
 
 @asynccontextmanager
@@ -19,7 +19,7 @@ async def aclosing_judger(config):
         await judger.close()
 
 
-async def scored(config, text, finish=Finish.STOP, problem=None, overlong=None):
+async def scored(config, text, finish=FinishReason.STOP, problem=None, overlong=None):
     rollout = make_rollout([1] * 8, finish=finish)
     async with aclosing_judger(config) as judger:
         await Scorer(judger, config, lambda _: text, overlong, 10)(

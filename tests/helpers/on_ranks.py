@@ -29,6 +29,7 @@ from xdapo.trainer.parallel_dims import ParallelDims
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
 from xdapo.trainer.worker import TrainWorker
+from xdapo.types import Batch
 
 
 def save_and_restore(case, worker, folder):
@@ -71,7 +72,7 @@ def run_case(case, rank, device, shared):
     settings = Model(kernels=case["kernels"])
     with _failing_checks() if rank == case["fails_on"] else nullcontext():
         worker = TrainWorker(
-            model, config.trainer, config.loss, case["dtype"], dims, settings=settings
+            model, config.trainer, config.loss, case["dtype"], dims, model_config=settings
         )
     masters, step, updates = worker.optimizer.masters, worker.optimizer.step, []
 
@@ -84,7 +85,9 @@ def run_case(case, rank, device, shared):
         return step(lr)
 
     worker.optimizer.step = spy
-    batch = compute_advantages(case["groups"], config.loss, config.trainer.updates, case["lr"])
+    batch = Batch.split(
+        compute_advantages(case["groups"], config.loss), config.trainer.updates, case["lr"]
+    )
     assigner = RankAssigner(config, 32, worker.policy.packs_sequences, count // size)
     per_rank = assigner.assign_to_ranks(batch)
     stats = [None] * count

@@ -11,12 +11,12 @@ from tiny import ids, make_problem
 
 from xdapo import config as c
 from xdapo.data.sampler import ProblemSampler
-from xdapo.engine.protocol import Sampling
+from xdapo.engine.protocol import SamplingParams
 from xdapo.envs.agent_loop import SingleTurn
 from xdapo.orchestrator.buffer.replay import ReplayBuffer
-from xdapo.orchestrator.driver import RolloutDriver
 from xdapo.orchestrator.producer import Producer
-from xdapo.types import Fate, Finish, Generation, Verdict
+from xdapo.orchestrator.rollout_runner import RolloutRunner
+from xdapo.types import Fate, FinishReason, Generation, Verdict
 
 MAX_TOKENS = 60
 IDLE_TICKS = 500  # with no token and no batch for this long, it is a deadlock
@@ -43,9 +43,9 @@ class ScriptedEngine:
             self.made += 1
             length = len(request.response) + len(tokens)
             if length == self.length_of(request):
-                self.end(job, Finish.STOP)
+                self.end(job, FinishReason.STOP)
             elif length == MAX_TOKENS:
-                self.end(job, Finish.LENGTH)
+                self.end(job, FinishReason.LENGTH)
             elif self.rng.random() < self.mishaps:
                 self.end(job, None)
         return bool(running)
@@ -108,8 +108,8 @@ class Simulation:
             rollout.verdict = Verdict(correct - len(rollout.ids) / 100, correct)
 
     def producer(self, journal):
-        agent = SingleTurn(Sampling(MAX_TOKENS))
-        return Producer(self.buffer, self.engine, RolloutDriver(agent, self.judge), journal)
+        agent = SingleTurn(SamplingParams(MAX_TOKENS))
+        return Producer(self.buffer, self.engine, RolloutRunner(agent, self.judge), journal)
 
     async def loop(self):
         producer = self.producer(NO_JOURNAL)

@@ -15,7 +15,7 @@ from transformers import (
 from xdapo.algo.advantages import compute_advantages
 from xdapo.config import Experiment, PolicyLoss
 from xdapo.trainer.samples import plan_update
-from xdapo.types import Finish, Generation, Group, Problem, Rollout, Verdict
+from xdapo.types import FinishReason, Generation, Group, Problem, Rollout, Verdict
 
 EOS = 0
 VOCABULARY = 288  # above the tokenizer's size, as in real models
@@ -168,7 +168,7 @@ def ids(values):
 
 
 def make_rollout(
-    tokens, reward=None, correct=None, logprobs=None, finish=Finish.STOP, temperature=1.0
+    tokens, reward=None, correct=None, logprobs=None, finish=FinishReason.STOP, temperature=1.0
 ):
     rollout = Rollout(seed=0, temperature=temperature)
     logprobs = np.full(len(tokens), -1.0) if logprobs is None else logprobs
@@ -187,6 +187,4 @@ def make_group(rollouts, number=0, prompt=(1, 2, 3)):
 
 
 def one_update(groups):
-    return plan_update(
-        compute_advantages(groups, PolicyLoss(), 1, lr=0).updates[0], Experiment(name="x", steps=1)
-    )
+    return plan_update(compute_advantages(groups, PolicyLoss()), Experiment(name="x", steps=1))

@@ -12,7 +12,7 @@ from xdapo.algo.advantages import compute_advantages
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
 from xdapo.trainer.worker import TrainWorker
-from xdapo.types import Finish
+from xdapo.types import Batch, FinishReason
 
 
 def experiment(loss=None, overlong=None, **trainer):
@@ -48,7 +48,7 @@ def batch(model, seed=0):
                     response,
                     reward=0.7 if number == 2 else float(rng.normal()),
                     logprobs=logprobs + rng.normal(0, 0.6, len(response)),
-                    finish=Finish.LENGTH if len(response) > 20 else Finish.STOP,
+                    finish=FinishReason.LENGTH if len(response) > 20 else FinishReason.STOP,
                     temperature=temperature,
                 )
             )
@@ -62,7 +62,7 @@ def make_worker(model, config, dtype=torch.float32, **options):
 
 def take_step(worker, config, groups, lr):
     assigner = RankAssigner(config, hidden_size=32, packs_sequences=worker.policy.packs_sequences)
-    scored = compute_advantages(groups, config.loss, config.trainer.updates, lr)
+    scored = Batch.split(compute_advantages(groups, config.loss), config.trainer.updates, lr)
     [microbatches] = assigner.assign_to_ranks(scored)
     return step_metrics([worker.step(microbatches, lr)])
 

@@ -31,10 +31,10 @@ def load(engine, model, without=None):
 
 def run(engine, steps=None, **options):
     jobs = [Job(request(temperature=TEMPERATURE, **options))]
-    engine.batcher.step(jobs)
+    engine.scheduler.step(jobs)
     while not jobs[0].finish and len(jobs[0].ids) != steps:
-        engine.batcher.step([])
-    engine.batcher.clear()
+        engine.scheduler.step([])
+    engine.scheduler.clear()
     return jobs[0]
 
 

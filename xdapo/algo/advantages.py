@@ -6,15 +6,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xdapo.config import Critic, PolicyLoss
-from xdapo.types import Batch, Group
+from xdapo.types import Group, GroupAdvantages
 
 
-def compute_advantages(groups: list[Group], loss: PolicyLoss, updates: int, lr: float) -> Batch:
-    """Computes each response's advantage, and splits the groups among a step's updates."""
+def compute_advantages(groups: list[Group], loss: PolicyLoss) -> list[GroupAdvantages]:
+    """Returns each group with the advantage of each of its responses."""
     rewards = [[verdict.reward for _, verdict in group.verdicts()] for group in groups]
-    scored = list(zip(groups, _response_advantages(loss, rewards), strict=True))
-    minibatches = np.array_split(np.arange(len(groups)), min(updates, len(groups)))
-    return Batch([[scored[index] for index in indices] for indices in minibatches], lr)
+    pairs = zip(groups, _response_advantages(loss, rewards), strict=True)
+    return [GroupAdvantages(group, advantages) for group, advantages in pairs]
 
 
 def _response_advantages(config: PolicyLoss, by_group: list[list[float]]) -> list[list[float]]:
@@ -37,9 +36,12 @@ def group_advantages(rewards: list[float], estimator: str = "group") -> NDArray[
     values, count = np.array(rewards, np.float64), len(rewards)
     if (values == values[0]).all():  # equal floats can still have a nonzero deviation
         return np.zeros_like(values)
-    divisors = {"group": values.std(ddof=1) + 1e-6, "centred": 1.0, "rloo": (count - 1) / count}
-    scaled: NDArray[np.float64] = (values - values.mean()) / divisors[estimator]
-    return scaled
+    centred: NDArray[np.float64] = values - values.mean()
+    if estimator == "centred":  # Dr. GRPO
+        return centred
+    if estimator == "rloo":  # the same as each reward less the mean of the others
+        return centred / ((count - 1) / count)
+    return centred / float(values.std(ddof=1) + 1e-6)  # GRPO and DAPO
 
 
 def gae(config: Critic, values: Tensor, rewards: Tensor, lengths: list[int]) -> Tensor:

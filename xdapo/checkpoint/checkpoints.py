@@ -39,7 +39,8 @@ def write_state(folder: Path, header: Record, groups: list[Record]) -> None:
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """Reads a checkpoint's state and checks every file's checksum, or raises DamageError."""
-    header, *groups = [record for record, _ in read_frames(path / _STATE)] or [{}]
+    records = (record for record, _ in read_frames(path / _STATE))
+    header, groups = next(records, {}), list(records)
     check_format(header.get("format_version", 0), path)
     if header.get("groups") != len(groups):
         raise DamageError(f"the checkpoint {path} is damaged: {_STATE} is missing or not whole")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xdapo.checkpoint.frames import Record
-from xdapo.types import Finish, Group, Observation, Problem, Rollout, Verdict
+from xdapo.types import FinishReason, Group, Observation, Problem, Rollout, Verdict
 
 _ARRAYS = {"ids": "<i4", "logprobs": "<f4", "mask": "?"}
 
@@ -35,12 +35,12 @@ def encode_progress(rollout: Rollout, start: int = 0, routed: int = 0) -> Record
 
 def apply_progress(rollout: Rollout, record: Record) -> int:
     """Adds an encoded part to a rollout, and returns how many generated tokens that added."""
-    before = rollout.generated
+    before = rollout.num_generated
     for name, kind in _ARRAYS.items():
         added = np.frombuffer(record[name], kind)
         setattr(rollout, name, np.concatenate([getattr(rollout, name), added]))
     rollout.versions = [(version, count) for version, count in record["versions"]]
-    rollout.finish = Finish(record["finish"]) if record["finish"] else None
+    rollout.finish = FinishReason(record["finish"]) if record["finish"] else None
     rollout.verdict = Verdict(**record["verdict"]) if record["verdict"] else None
     rollout.error = record["error"]
     rollout.observations += tuple(
@@ -49,7 +49,7 @@ def apply_progress(rollout: Rollout, record: Record) -> int:
     if "routes" in record:
         kind, shape, values = record["routes"]
         rollout.add_routes(np.frombuffer(values, kind).reshape(shape))
-    return rollout.generated - before
+    return rollout.num_generated - before
 
 
 def encode_group(group: Group) -> Record:
@@ -61,7 +61,7 @@ def encode_group(group: Group) -> Record:
         "prompt": _view(problem.prompt, "<i4"),
         "rollouts": [
             {"seed": rollout.seed, "temperature": rollout.temperature, **encode_progress(rollout)}
-            | ({"bonus": rollout.bonus} if rollout.bonus else {})
+            | ({"bonus": rollout.progress_bonus} if rollout.progress_bonus else {})
             for rollout in group.rollouts
         ],
     }
@@ -74,7 +74,7 @@ def decode_group(record: Record, problems: Mapping[str, Problem]) -> Group:
     known = problems.get(stored["id"])
     rollouts = [Rollout(item["seed"], item["temperature"]) for item in record["rollouts"]]
     for rollout, item in zip(rollouts, record["rollouts"], strict=True):
-        rollout.bonus = item.get("bonus", 0.0)
+        rollout.progress_bonus = item.get("bonus", 0.0)
         apply_progress(rollout, item)
     problem = replace(known, **stored) if known else Problem(**stored)
     return Group(record["number"], problem, rollouts)

@@ -16,7 +16,7 @@ from pathlib import Path
 from xdapo.checkpoint.frames import FORMAT_VERSION, Record, check_format
 from xdapo.config import Experiment
 from xdapo.errors import InputError
-from xdapo.utils.disk import remove, remove_scratch, write_atomically, writing
+from xdapo.utils.disk import explain_write_errors, remove, remove_scratch, write_atomically
 from xdapo.version import __version__
 
 _RESULTS = ("metrics.jsonl", "samples", "hf/*", "checkpoints/*", "journal/*")
@@ -114,7 +114,7 @@ class RunFolder:
         write_atomically(
             self.path / "config.json", [json.dumps(resolved, indent=2).encode() + b"\n"]
         )
-        with writing(self.path):
+        with explain_write_errors(self.path):
             (self.path / "samples").mkdir(exist_ok=True)
             self._metrics.touch()
 
@@ -130,7 +130,7 @@ class RunFolder:
             self._write_rows([*earlier, row])
             return added
         self._is_torn = True  # until the line is whole
-        with writing(self._metrics), self._metrics.open("ab") as file:
+        with explain_write_errors(self._metrics), self._metrics.open("ab") as file:
             file.write(_line(row))
             file.flush()
             os.fsync(file.fileno())
@@ -157,7 +157,7 @@ class RunFolder:
     def rename_final_export(self, step: int) -> None:
         """Renames hf/final after its step, because the run is being extended."""
         final, numbered = self.export_path("final"), self.export_path(f"step-{step}")
-        with writing(numbered):
+        with explain_write_errors(numbered):
             if numbered.exists():
                 remove(final)
             elif final.exists():
@@ -165,7 +165,7 @@ class RunFolder:
 
     def discard_step_zero(self) -> None:
         """Removes the results of a launch that finished no step, so that another starts anew."""
-        with writing(self.path):
+        with explain_write_errors(self.path):
             for path in (sample_file("step", 1), sample_file("eval", 0), self._metrics.name):
                 (self.path / path).unlink(missing_ok=True)
         self.rows, self._is_torn = [], False
@@ -178,7 +178,7 @@ class RunFolder:
         choices = (self.path / "abandoned" / str(number) for number in itertools.count(1))
         aside = next(path for path in choices if not path.exists())
         rows = [row for row in self.rows if row["step"] <= step]
-        with writing(aside):
+        with explain_write_errors(aside):
             aside.mkdir(parents=True)
             if rows != self.rows:
                 shutil.copy(self._metrics, aside)

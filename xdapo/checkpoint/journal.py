@@ -15,7 +15,7 @@ from xdapo.checkpoint.codec import encode_group, encode_progress
 from xdapo.checkpoint.frames import FORMAT_VERSION, Record, check_format, frame, read_frames
 from xdapo.errors import RunError
 from xdapo.types import Group, Rollout
-from xdapo.utils.disk import writing
+from xdapo.utils.disk import explain_write_errors
 
 
 class Progress(NamedTuple):
@@ -28,7 +28,9 @@ class Progress(NamedTuple):
 
     @classmethod
     def of(cls, rollout: Rollout) -> Self:
-        return cls(len(rollout.ids), rollout.routed, rollout.finish is not None, rollout.is_judged)
+        return cls(
+            len(rollout.ids), rollout.num_routed, rollout.finish is not None, rollout.is_judged
+        )
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Journal:
     def _open(self, step: int, size: int) -> None:
         self.close()
         self._path = self.path(step)
-        with writing(self._path):
+        with explain_write_errors(self._path):
             self.folder.mkdir(exist_ok=True)
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             os.ftruncate(self._descriptor, size)
@@ -98,7 +100,7 @@ class Journal:
             raise self._failure or RunError(f"{self._path} is not open")
         rest = memoryview(frame(record))
         try:
-            with writing(self._path):
+            with explain_write_errors(self._path):
                 while rest:
                     rest = rest[os.write(self._descriptor, rest) :]
         except RunError as error:

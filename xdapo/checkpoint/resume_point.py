@@ -52,7 +52,7 @@ def saved_steps(run: Path) -> int:
     return max([0, *checkpoint_steps(run), *finished])
 
 
-def find_resume_point(
+def prepare_resume(
     folder: RunFolder,
     experiment: Experiment,
     settings: Settings,
@@ -61,7 +61,7 @@ def find_resume_point(
     accept_changes: bool,
     replay: bool,
 ) -> ResumePoint | None:
-    """Returns where this launch starts, or None if the folder's run is finished.
+    """Readies the folder, and returns where this launch starts, or None if its run is finished.
 
     `total_draws` is how many problems the experiment's epochs hold, if it counts in epochs.
     """
@@ -199,27 +199,20 @@ def _set_aside_later_results(
     folder: RunFolder, journal: Journal, point: ResumePoint, reached: int
 ) -> None:
     """Moves what lies beyond the resume point to abandoned/, or it would pass for new results."""
-    base, last = (
-        point.step - len(point.finished_segments),
-        point.segments[-1] if point.segments else None,
-    )
-    used = last.step if last else base
-    if last and (extra := last.path.stat().st_size - last.size):
-        log.warning("the last %d bytes of %s are torn or damaged", extra, last.path)
-    saved = [
-        checkpoint_path(folder.path, step).absolute() for step in checkpoint_steps(folder.path)
-    ]
-    chosen = point.checkpoint.path if point.checkpoint else None
-    unused = (
-        saved[saved.index(chosen) + 1 :] if chosen in saved else saved
-    )  # all were found damaged
-    segments = [journal.path(step) for step in journal.steps() if step > used]
+    last_segment = point.segments[-1] if point.segments else None
+    last_kept_step = last_segment.step if last_segment else point.step
+    if last_segment and (extra := last_segment.path.stat().st_size - last_segment.size):
+        log.warning("the last %d bytes of %s are torn or damaged", extra, last_segment.path)
+    damaged = [checkpoint_path(folder.path, n).absolute() for n in checkpoint_steps(folder.path)]
+    if point.checkpoint and point.checkpoint.path in damaged:  # then only the newer ones are
+        damaged = damaged[damaged.index(point.checkpoint.path) + 1 :]
+    later_segments = [journal.path(step) for step in journal.steps() if step > last_kept_step]
     if not reached:
-        for path in segments:
+        for path in later_segments:
             path.unlink()
-    elif unused or point.step < reached or (segments and not last):
+    elif damaged or point.step < reached or (later_segments and not last_segment):
         if point.step < reached:
             log.warning("the run goes back from step %d to step %d", reached, point.step)
-        copied = [last.path] if last and not last.is_finished else []
-        aside = folder.rewind(point.step, [*unused, *segments], copied)
+        copied = [last_segment.path] if last_segment and not last_segment.is_finished else []
+        aside = folder.rewind(point.step, [*damaged, *later_segments], copied)
         log.warning("what cannot be used is now in %s", aside)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from xdapo.checkpoint.describe import as_json, digest, legacy_descriptions
+from xdapo.checkpoint.fingerprint import as_json, digest, legacy_descriptions
 from xdapo.checkpoint.frames import Record
 from xdapo.config import Experiment
 from xdapo.config.resuming import OnResume, resume_mark

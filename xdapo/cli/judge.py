@@ -19,7 +19,7 @@ from xdapo.data.files import naming_file_in_errors, read_rows
 from xdapo.data.golds import gold_text
 from xdapo.data.rows import Row, RowError
 from xdapo.data.shapes import RowParser
-from xdapo.errors import InputError, describe
+from xdapo.errors import InputError, format_error
 from xdapo.judge.judgers import build_judger
 from xdapo.judge.protocol import Judger
 from xdapo.types import Problem
@@ -155,6 +155,6 @@ async def _judge_row(judger: Judger, response: str, problem: Problem) -> Row:
     try:
         verdict = await judger.judge(response, problem)
     except Exception as error:
-        return line | {"error": describe(error), "reward": None, "parts": {}}
+        return line | {"error": format_error(error), "reward": None, "parts": {}}
     line |= {"answer": verdict.answer, "correct": verdict.correct}
     return line | {"reward": verdict.reward, "parts": dict(verdict.parts)}

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from xdapo.cli.common import add_config_arguments, load
 from xdapo.config.messages import explain
-from xdapo.errors import InputError, describe
+from xdapo.errors import InputError, format_error
 from xdapo.monitor.metrics import is_training_row
 from xdapo.resources.placement import GPUS_A_NODE, place
 from xdapo.simulate.costs import Costs, measured_costs
@@ -88,7 +88,7 @@ def _read_run(folder: Path) -> tuple[Costs, Workload, str | None]:
         stored = json.loads((folder / "config.json").read_bytes())
         limit, size = stored["experiment"]["engine"]["max_requests"], stored["size"]
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"cannot read {folder / 'config.json'}: {describe(error)}") from None
+        raise InputError(f"cannot read {folder / 'config.json'}: {format_error(error)}") from None
     workload = like_samples(samples(), round(fmean(prompts or [1])))
     return measured_costs(steps, limit), workload, size.split()[0] if size else None
 

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from xdapo.errors import RunError, StallError, XdapoError, describe
+from xdapo.errors import RunError, StallError, XdapoError, format_error
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class ActorHandle:
                 raise cause from None
             with self._log_file.open("a") as file:
                 print(error, file=file)
-            raise self.error(f"failed with {describe(cause)}") from None
+            raise self.error(f"failed with {format_error(cause)}") from None
         except RayError as error:
             reason = "ran out of memory" if "out of memory" in str(error).lower()[:300] else "died"
             raise self.error(f"{reason} ({type(error).__name__})", is_death=True) from None
@@ -54,7 +54,7 @@ class ActorHandle:
     async def relay_warnings(self, seen: set[str], timeout_s: float) -> None:
         """Logs the actor's warnings here. It ends only by raising, if the actor dies or freezes."""
         while True:
-            for message in await self.call("poll_warnings", timeout_s=timeout_s):
+            for message in await self.call("heartbeat", timeout_s=timeout_s):
                 if message not in seen:  # all ranks, or all engines, say the same
                     seen.add(message)
                     log.warning("%s", message)

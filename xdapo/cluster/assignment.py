@@ -11,9 +11,11 @@ def assign(
 ) -> list[tuple[int, list[T]]]:
     """Takes groups out of `waiting`, lowest first, and gives each to the least loaded engine."""
     with_room = [(load, engine) for engine, load in loads.items() if load < max_requests]
+    if not with_room:
+        return []
     heapq.heapify(with_room)
     assigned: dict[int, list[T]] = {}
-    for group in sorted(waiting) if with_room else ():
+    for group in sorted(waiting):
         load, engine = with_room[0]
         if load >= max_requests:
             break

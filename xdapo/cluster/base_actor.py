@@ -35,7 +35,7 @@ class BaseActor:
         self._warnings = _WarningCollector()
         logging.getLogger("xdapo").addHandler(self._warnings)
 
-    async def poll_warnings(self) -> list[str]:
+    async def heartbeat(self) -> list[str]:
         """Returns the warnings logged since the last call, after a second. It is the heartbeat."""
         await asyncio.sleep(1)
         return self._warnings.take()

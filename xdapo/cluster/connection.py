@@ -13,8 +13,8 @@ from unittest.mock import patch
 
 import torch
 
-from xdapo.cluster.node import answers, split_address
-from xdapo.errors import InputError, RunError, describe
+from xdapo.cluster.node import is_reachable, split_address
+from xdapo.errors import InputError, RunError, format_error
 from xdapo.resources.hardware import OWN_HEAD, usable_cores
 
 _connected = threading.Lock()  # Ray allows a process one connection
@@ -45,7 +45,7 @@ def connect(on_gpu: bool) -> Iterator[None]:
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-            raise InputError(f"cannot join Ray at {address}: {describe(error)}") from None
+            raise InputError(f"cannot join Ray at {address}: {format_error(error)}") from None
         finally:
             if signal.getsignal(signal.SIGTERM) != sigterm_handler:  # only on the main thread
                 signal.signal(signal.SIGTERM, sigterm_handler)
@@ -63,7 +63,7 @@ def _check_reachable(address: str) -> None:
             f"RAY_ADDRESS is {address!r}: it must be the head's HOST:PORT or auto, and the "
             "launcher must run on one of the cluster's nodes"
         ) from None
-    if not answers(head, within_s=3):
+    if not is_reachable(head, within_s=3):
         raise InputError(f"nothing answers at RAY_ADDRESS={address}")
 
 

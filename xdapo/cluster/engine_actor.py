@@ -12,9 +12,9 @@ from xdapo.cluster.weight_transfer.stream import Manifest, receive_weights
 from xdapo.config import VLLM
 from xdapo.engine.backend import EngineBackend, EngineSetup
 from xdapo.engine.embedded.backend import EmbeddedBackend
-from xdapo.engine.meter import Meter
 from xdapo.engine.protocol import Request
 from xdapo.engine.serving import ServingEngine
+from xdapo.engine.step_costs import StepCostRecorder
 from xdapo.engine.vllm.backend import VllmBackend
 from xdapo.model.checksum import Checksums
 from xdapo.model.source import find_model
@@ -28,7 +28,7 @@ class EngineActor(BaseActor):
 
     async def start(self, setup: EngineSetup) -> None:
         self.backend = await self.thread.run(self._build, setup)
-        self._engine = ServingEngine(self.backend.batcher, self.thread, setup.config.stall_s)
+        self._engine = ServingEngine(self.backend.scheduler, self.thread, setup.config.stall_s)
         self._tasks: dict[asyncio.Task[Generation], int] = {}
         self._has_results = asyncio.Event()
 
@@ -59,8 +59,8 @@ class EngineActor(BaseActor):
     async def interrupt(self) -> None:
         await self._engine.interrupt()
 
-    async def meter(self) -> Meter:
-        return self._engine.meter
+    async def cost_recorder(self) -> StepCostRecorder:
+        return self._engine.cost_recorder
 
     async def sleep(self) -> None:
         await self.thread.run(self.backend.sleep)

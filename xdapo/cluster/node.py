@@ -81,7 +81,7 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def answers(address: tuple[str, int], within_s: float) -> bool:
+def is_reachable(address: tuple[str, int], within_s: float) -> bool:
     """Returns whether something accepts a connection there within that time."""
     deadline = time.monotonic() + within_s
     while time.monotonic() < deadline:
@@ -112,7 +112,7 @@ def _options(is_head: bool, at: tuple[str, int]) -> tuple[list[str], str]:
 def _run(is_head: bool, at: tuple[str, int], extra: list[str], scratch: Path) -> None:
     """Runs `ray start` until the head ends, and then removes all that it started."""
     options, own_address = _options(is_head, at)
-    if not is_head and not answers(at, _HEAD_START_S):
+    if not is_head and not is_reachable(at, _HEAD_START_S):
         raise ConnectionError(f"no head has come up at {at[0]}:{at[1]}")
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--temp-dir={scratch}"]
     environment = _environment(scratch) | (LOOPBACK_ONLY if own_address == "127.0.0.1" else {})
@@ -133,11 +133,11 @@ def _run(is_head: bool, at: tuple[str, int], extra: list[str], scratch: Path) ->
                     print(address, flush=True)
                 if select.select([sys.stdin], [], [], 0.1)[0]:
                     return
-            elif answers(at, _HEAD_SILENCE_S):
+            elif is_reachable(at, _HEAD_SILENCE_S):
                 time.sleep(1)
             else:
                 return
-        if is_head or answers(at, 1):
+        if is_head or is_reachable(at, 1):
             raise ChildProcessError(f"Ray ended with:\n{(scratch / 'output').read_text()[-2000:]}")
     finally:
         for number in _SIGNALS:

@@ -60,7 +60,7 @@ class RemoteTrainer:
     async def step(self, batch: Batch) -> Metrics:
         by_dp_rank = await asyncio.to_thread(self._assigner.assign_to_ranks, batch)
         # The ranks of a sequence-parallel group get the same microbatches, which are stored once.
-        stored = [ray.put(microbatches) for microbatches in by_dp_rank]
+        stored = [ray.put(packs_by_update) for packs_by_update in by_dp_rank]
         arguments = [(ref, batch.lr) for ref in stored for _ in range(self._sp_size)]
         stats = await self._on_each("step", arguments)
         return step_metrics(stats[:: self._sp_size])

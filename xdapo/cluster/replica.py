@@ -12,10 +12,10 @@ from typing import Any
 from xdapo.cluster.actor_handle import ActorHandle
 from xdapo.cluster.weight_transfer.channel import Channel
 from xdapo.engine.backend import EngineSetup
-from xdapo.engine.meter import Meter
 from xdapo.engine.protocol import Request
+from xdapo.engine.step_costs import StepCostRecorder
 from xdapo.errors import XdapoError
-from xdapo.types import NOTHING, Generation
+from xdapo.types import EMPTY_GENERATION, Generation
 
 PendingRequest = tuple[Request, asyncio.Future[Generation]]
 
@@ -75,9 +75,11 @@ class Replica:
         self.is_serving = False
         await asyncio.wait([self._spawn(self._call_in_order("sleep"))])
 
-    async def meter(self) -> Meter | None:
-        meter: Meter | None = await self.try_call("meter", timeout_s=self._timeout_s)
-        return meter
+    async def cost_recorder(self) -> StepCostRecorder | None:
+        cost_recorder: StepCostRecorder | None = await self.try_call(
+            "cost_recorder", timeout_s=self._timeout_s
+        )
+        return cost_recorder
 
     async def try_call(self, method: str, *arguments: Any, timeout_s: float | None = None) -> Any:
         """Returns the result of a call on the actor, or None if the replica has failed."""
@@ -101,7 +103,7 @@ class Replica:
 
     def _return_requests(self) -> None:
         for request_id in list(self._results):
-            self._answer(request_id, NOTHING)
+            self._answer(request_id, EMPTY_GENERATION)
 
     def _answer(self, request_id: int, generation: Generation) -> None:
         if not (result := self._results.pop(request_id)).cancelled():

@@ -104,9 +104,8 @@ async def reserve(
                 f"the node {node.address} cannot see {node.unseen[0]}: the model and the run "
                 "folder must be on a file system that all nodes share"
             )
-    launcher = (
-        ray.get_runtime_context().get_node_id()
-    )  # it trains: a run cannot outlive either part
+    # Rank 0 goes on the launcher's node, since losing either one ends the run.
+    launcher = ray.get_runtime_context().get_node_id()
     return Reservation(placement, group, sorted(nodes, key=lambda node: node.id != launcher))
 
 

@@ -11,7 +11,7 @@ from xdapo.cluster.assignment import assign
 from xdapo.cluster.replica import PendingRequest, Replica
 from xdapo.engine.protocol import Request
 from xdapo.errors import RunError
-from xdapo.types import NOTHING, Generation
+from xdapo.types import EMPTY_GENERATION, Generation
 
 
 class Router:
@@ -41,7 +41,7 @@ class Router:
         while self._waiting:
             for _, result in self._waiting.popitem()[1]:
                 if not result.cancelled():
-                    result.set_result(NOTHING)
+                    result.set_result(EMPTY_GENERATION)
         await asyncio.gather(*(r.interrupt() for r in self.replicas.values() if r.is_serving))
 
     async def close(self) -> None:

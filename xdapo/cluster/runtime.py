@@ -27,13 +27,13 @@ from xdapo.cluster.trainer_actor import RankSetup, TrainerActor
 from xdapo.cluster.weight_sync import sync_weights
 from xdapo.cluster.weight_transfer.channel import Channel
 from xdapo.engine.backend import EngineSetup
-from xdapo.engine.meter import fitted_costs
+from xdapo.engine.step_costs import fitted_costs
 from xdapo.errors import RunError
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.types import Metrics
 from xdapo.utils.tasks import cancel_all
 
-_MAX_FAILURES = 3  # of one engine, with no step between them that it saw through
+_MAX_FAILURES = 3  # of one engine, in a row: a whole step with none resets the count
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class RayRuntime:
 
     def __init__(self, spec: RuntimeSpec, logs: Path) -> None:
         experiment = spec.experiment
-        self.trainer = RemoteTrainer(experiment, spec.model.width)
+        self.trainer = RemoteTrainer(experiment, spec.model.hidden_size)
         self.engine = Router(experiment.engine.max_requests)
         self._spec = spec
         self._experiment = experiment
@@ -52,10 +52,10 @@ class RayRuntime:
         # Paths are made absolute, since actors have another working directory.
         self._logs = logs.absolute()
         self._shared_paths = [self._logs]  # every node must see them
-        self._model = experiment.model.replace(path=spec.model.path)
+        self._model_config = experiment.model.replace(path=spec.model.path)
         if (folder := Path(spec.model.adapter or spec.model.path)).is_dir():
             self._shared_paths.append(folder.absolute())
-            self._model = experiment.model.replace(path=folder.absolute())
+            self._model_config = experiment.model.replace(path=folder.absolute())
         if (fork := experiment.checkpoint.start_from) and Path(fork).expanduser().exists():
             self._shared_paths.append(Path(fork).expanduser().absolute())
         self._trainer_lock = asyncio.Lock()  # held by a step, or by an engine's replacement
@@ -103,7 +103,7 @@ class RayRuntime:
             actors.append(self._start_actor(TrainerActor, f"rank {rank}", rank, range(per_node)))
             setups.append(
                 RankSetup(
-                    model=self._model,
+                    model=self._model_config,
                     trainer=experiment.trainer,
                     loss=experiment.loss,
                     seed=experiment.seed,
@@ -146,7 +146,7 @@ class RayRuntime:
 
         replica.failure.add_done_callback(abandon_channels)
         setup = EngineSetup(
-            model=self._model,
+            model=self._model_config,
             config=config,
             dtype=self._spec.hardware.dtype,
             on_gpu=self._on_gpu,
@@ -166,7 +166,9 @@ class RayRuntime:
             while True:
                 since = self._version
                 cause = await asyncio.shield(self.engine.replicas[index].failure)
-                causes = [cause] if self._version > since + 1 else [*causes, cause]
+                if self._version > since + 1:  # it has worked for a whole step
+                    causes.clear()
+                causes.append(cause)
                 if len(causes) == _MAX_FAILURES:
                     raise RunError(f"an engine failed {len(causes)} times; first: {causes[0]}")
                 if not self._reservation.has_node_of(self._placement.engines[index][0]):
@@ -199,8 +201,8 @@ class RayRuntime:
         gap = await self._sync(list(self.engine.replicas.values()))
         restarts = self._engines_started - len(self._placement.engines)
         serving = (replica for replica in self.engine.replicas.values() if replica.is_serving)
-        meters = await asyncio.gather(*(replica.meter() for replica in serving))
-        costs = fitted_costs([meter for meter in meters if meter])
+        cost_recorders = await asyncio.gather(*(replica.cost_recorder() for replica in serving))
+        costs = fitted_costs([cost_recorder for cost_recorder in cost_recorders if cost_recorder])
         return {"mismatch/load_abs_mean": gap, "engine/restarts": restarts, **costs}
 
     async def _sync(self, replicas: list[Replica]) -> float | None:

@@ -18,10 +18,10 @@ from xdapo.errors import StallError
 from xdapo.model.checksum import Checksums
 from xdapo.model.source import find_model
 from xdapo.model.weights import named_weights
+from xdapo.trainer.fsdp import sent_dtype
 from xdapo.trainer.packing import Pack
 from xdapo.trainer.parallel_dims import ParallelDims
-from xdapo.trainer.rank_assignment import RankMicrobatches
-from xdapo.trainer.sharding import sent_dtype
+from xdapo.trainer.rank_assignment import PacksByUpdate
 from xdapo.trainer.stats import StepStats
 from xdapo.trainer.worker import TrainWorker
 from xdapo.types import Floats
@@ -64,14 +64,14 @@ class TrainerActor(BaseActor):
         self._setup = setup
         return await self._compute(self._start, setup)
 
-    async def poll_warnings(self) -> list[str]:
-        """Also reports a stall, since a lone rank has no peer whose collective would time out."""
+    async def heartbeat(self) -> list[str]:
+        """Returns new warnings, or raises on a stall: a lone rank has no peer to time out."""
         since = self._busy_since
         if since and time.monotonic() - since > (limit := self._setup.store.timeout_s):
             raise StallError(f"no progress for {limit:g} s (resources.collective_timeout_s)")
-        return await super().poll_warnings()
+        return await super().heartbeat()
 
-    def _begin_microbatch(self) -> bool:
+    def _note_progress_and_check_abandoned(self) -> bool:
         """Notes that the rank is making progress, and returns whether the step is abandoned."""
         self._busy_since = time.monotonic()
         return open_store(self._setup.store).check([ABANDONED])
@@ -81,7 +81,9 @@ class TrainerActor(BaseActor):
         if on_gpu:
             torch.cuda.set_device(setup.device)
         home = torch.device("meta" if setup.rank else "cpu")
-        model = find_model(setup.model).to_train(home, setup.dtype, setup.model.lora, setup.seed)
+        model = find_model(setup.model).load_for_training(
+            home, setup.dtype, setup.model.lora, setup.seed
+        )
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=dist.PrefixStore("ranks", store),
@@ -99,16 +101,16 @@ class TrainerActor(BaseActor):
             setup.loss,
             setup.dtype,
             ParallelDims(setup.device, setup.rank, setup.world_size, sp_group),
-            is_abandoned=self._begin_microbatch,
-            settings=setup.model,
+            is_abandoned=self._note_progress_and_check_abandoned,
+            model_config=setup.model,
             logs=setup.logs,
         )
         weights = named_weights(model).items()
         tensors = {name: (tuple(w.shape), sent_dtype(w, setup.dtype)) for name, w in weights}
         return RankReport(self.worker.policy.packs_sequences, tensors)
 
-    async def step(self, microbatches: RankMicrobatches, lr: float) -> StepStats:
-        return await self._compute(self.worker.step, microbatches, lr)
+    async def step(self, packs_by_update: PacksByUpdate, lr: float) -> StepStats:
+        return await self._compute(self.worker.step, packs_by_update, lr)
 
     async def save(self, folder: Path, version: int) -> dict[str, Any] | None:
         return await self._compute(self.worker.save, folder, version)

@@ -9,13 +9,13 @@ from xdapo.cluster.remote_trainer import RemoteTrainer
 from xdapo.cluster.replica import Replica
 from xdapo.cluster.weight_transfer.channel import Channel
 from xdapo.config import Embedded
-from xdapo.engine.protocol import Request, Sampling
+from xdapo.engine.protocol import Request, SamplingParams
 from xdapo.errors import RunError
 from xdapo.model.checksum import Checksums
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.packing import Pack
 from xdapo.trainer.samples import Sample
-from xdapo.types import NOTHING, Generation, Rollout
+from xdapo.types import EMPTY_GENERATION, Generation, Rollout
 
 # The same prompt at every sync, and longer than a block of vLLM's cache, so a stale one shows.
 _PROMPT_TOKENS, _RESPONSE_TOKENS = 20, 4
@@ -54,7 +54,7 @@ async def _transfer(
     sent, failures = await trainer.send_weights(by_rank)
     for replica in replicas:
         if causes := [failures[c.name] for c in replica.channels.values() if c.name in failures]:
-            await asyncio.wait([replica.failure], timeout=1)  # its own account is the better one
+            await asyncio.wait([replica.failure], timeout=1)  # prefer the engine's own error
             replica.retire(replica.actor.error(f"did not take its weights: {causes[0]}"))
     await asyncio.wait(receiving.values(), timeout=spec.experiment.engine.stall_s)
     for replica, task in receiving.items():
@@ -84,11 +84,13 @@ async def _check_logprobs(
     config = spec.experiment.engine
     count = min(_RESPONSE_TOKENS, spec.max_length - 1)
     size = min(_PROMPT_TOKENS, spec.max_length - count)
-    prompt = np.random.default_rng(0).integers(spec.model.vocabulary, size=size, dtype=np.int32)
-    sampling = Sampling(count, spec.experiment.sampler.temperature)
+    prompt = np.random.default_rng(0).integers(spec.model.vocab_size, size=size, dtype=np.int32)
+    sampling = SamplingParams(count, spec.experiment.sampler.temperature)
     results: dict[Replica, asyncio.Future[Generation]] = {r: asyncio.Future() for r in replicas}
     for replica, result in results.items():
-        replica.submit([(Request(prompt, NOTHING.ids, sampling, seed=0, group=-1), result)])
+        replica.submit(
+            [(Request(prompt, EMPTY_GENERATION.ids, sampling, seed=0, group=-1), result)]
+        )
     samples = {}
     for replica, result in results.items():
         if (generation := await result).finish:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from xdapo.config.experiment import Experiment
 from xdapo.config.messages import explain
 from xdapo.config.overrides import apply_overrides
-from xdapo.errors import InputError, describe
+from xdapo.errors import InputError, format_error
 
 ENVIRONMENT = {
     "MODEL_PATH": "model.path",
@@ -98,7 +98,7 @@ def _execute(path: Path) -> Experiment:
             f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
         ]
         where = f"{path}, line {lines[-1]}" if lines else str(path)
-        cause = explain(error) if isinstance(error, ValidationError) else describe(error)
+        cause = explain(error) if isinstance(error, ValidationError) else format_error(error)
         raise InputError(f"{where}: {cause}") from None
     experiment = getattr(module, "experiment", None)
     if not isinstance(experiment, Experiment):

@@ -16,7 +16,7 @@ from pydantic import (
 from xdapo.config.base import BelowOne, Fraction, Section
 from xdapo.config.messages import unknown_name_message
 from xdapo.config.resuming import OnResume
-from xdapo.errors import describe
+from xdapo.errors import format_error
 
 _DEFAULT_CLIPS = {"clip_low": 0.2, "clip_high": 0.28, "dual_clip": 10.0}
 _DEFAULTS_BY_TYPE: dict[str, dict[str, Any]] = {
@@ -132,7 +132,7 @@ class PolicyLoss(Section):
             try:
                 value = pkgutil.resolve_name(value)
             except Exception as error:
-                raise ValueError(f"cannot import {value}: {describe(error)}") from None
+                raise ValueError(f"cannot import {value}: {format_error(error)}") from None
         if not callable(value) and str(value) not in _DEFAULTS_BY_TYPE:
             raise ValueError(
                 unknown_name_message("loss", str(value), [*_DEFAULTS_BY_TYPE, "MODULE:FUNCTION"])

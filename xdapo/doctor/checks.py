@@ -10,7 +10,7 @@ import torch
 from xdapo.doctor import machine, parity, processes, speed, steps
 from xdapo.doctor.machine import CheckResult, Target
 from xdapo.doctor.workloads import TINY_MOE, model_config
-from xdapo.errors import XdapoError, describe
+from xdapo.errors import XdapoError, format_error
 from xdapo.kernels.catalog import FUSED, Shapes
 from xdapo.kernels.selection import Check, check_kernel, enable_flash_attention
 
@@ -49,7 +49,7 @@ def _kernel_checks(target: Target) -> Iterator[Check]:
         for check in enable_flash_attention(shapes, target.device, target.dtype):
             yield check._replace(name=f"kernel/{check.name}")
     except RuntimeError as error:  # the GPU is full, or is lost after a fault
-        yield Check("kernels", False, describe(error))
+        yield Check("kernels", False, format_error(error))
 
 
 def _run(name: str, check: Callable[[], CheckResult]) -> Check:
@@ -59,4 +59,6 @@ def _run(name: str, check: Callable[[], CheckResult]) -> Check:
         torch.cuda.empty_cache()  # other processes are about to use this GPU
         return Check(name, *check())
     except Exception as error:  # a report must be whole, whatever is broken
-        return Check(name, False, str(error) if isinstance(error, XdapoError) else describe(error))
+        return Check(
+            name, False, str(error) if isinstance(error, XdapoError) else format_error(error)
+        )

@@ -10,9 +10,9 @@ from xdapo.config import Embedded, PolicyLoss, Trainer
 from xdapo.doctor import workloads
 from xdapo.doctor.machine import CheckResult, Target
 from xdapo.doctor.workloads import TINY, TINY_MOE, Sizes, hf_logprobs, random_model
-from xdapo.engine.embedded.backend import choose_decoder
-from xdapo.engine.embedded.batcher import Batcher
-from xdapo.engine.embedded.decoders import BatchedDecoder
+from xdapo.engine.embedded.backend import choose_model_runner
+from xdapo.engine.embedded.model_runner import PagedRunner
+from xdapo.engine.embedded.scheduler import EmbeddedScheduler
 from xdapo.errors import RunError
 from xdapo.kernels.compare import Comparison
 from xdapo.trainer.packing import Pack, fill_packs
@@ -31,7 +31,7 @@ def start_trainer(
     model: PreTrainedModel, trainer: Trainer, loss: PolicyLoss, target: Target
 ) -> TrainWorker:
     """Returns a worker on the fast path. What would be a warning in a run is an error here."""
-    worker = TrainWorker(model, trainer, loss, target.dtype, settings=target.settings)
+    worker = TrainWorker(model, trainer, loss, target.dtype, model_config=target.settings)
     if worker.policy.kernels.fell_back or not worker.policy.packs_sequences:
         raise RunError("the trainer fell back to a slower path, for the cause in its warning")
     return worker
@@ -80,16 +80,16 @@ def check_engine(target: Target) -> CheckResult:
     """Compares the log-probs that the embedded engine samples with to the trainer's."""
     model = random_model(TINY, target.device)
     worker = start_trainer(model, _TRAINER, _LOSS, target)
-    decoder = choose_decoder(model, Embedded(max_requests=8), 128, settings=target.settings)
-    if not isinstance(decoder, BatchedDecoder):
+    runner = choose_model_runner(model, Embedded(max_requests=8), 128, model_config=target.settings)
+    if not isinstance(runner, PagedRunner):
         return False, "the engine fell back to one sequence at a time"
     prompts = [workloads.random_ids(TINY, length, seed=length) for length in (5, 70)]
-    samples = workloads.generate(Batcher(decoder, str), prompts, (3, 9, 20))
+    samples = workloads.generate(EmbeddedScheduler(runner, str), prompts, (3, 9, 20))
     rollout_logprobs = np.concatenate([sample.rollout.logprobs for sample in samples])
     gap = float(np.abs(rollout_logprobs - worker.logprobs(Pack(samples))).mean())
     result = Comparison(gap, rounding_gap(target, samples))
     detail = f"mean log-prob gap {gap:.1e}, where rounding alone gives {result.floor:.1e}"
-    if target.device.type == "cuda" and not decoder.uses_graphs:
+    if target.device.type == "cuda" and not runner.uses_graphs:
         return False, f"CUDA graphs are off, for the cause in the warning; {detail}"
     return result.ok, detail
 

@@ -156,7 +156,7 @@ def _sleep_and_wake(target: Target, folder: str) -> CheckResult:
     setup = EngineSetup(model, config, target.dtype, on_gpu, True, 128, has_temperature=False)
     engine = VllmBackend(setup, find_model(model), _HOST)
     prompts = [workloads.random_ids(TINY, 40, seed=0)]
-    workloads.generate(engine.batcher, prompts, (4,))  # fills its prefix cache, on old weights
+    workloads.generate(engine.scheduler, prompts, (4,))  # fills its prefix cache, on old weights
 
     awake, total = torch.cuda.mem_get_info() if on_gpu else (0, 0)
     engine.sleep()
@@ -165,7 +165,7 @@ def _sleep_and_wake(target: Target, folder: str) -> CheckResult:
     weights = [(name, weight.to(target.dtype)) for name, weight in named_weights(new_model).items()]
     engine.load(lambda *_: iter(weights))
 
-    samples = workloads.generate(engine.batcher, prompts, (8, 16))
+    samples = workloads.generate(engine.scheduler, prompts, (8, 16))
     gaps = [hf_logprobs(new_model, s).cpu().numpy() - s.rollout.logprobs for s in samples]
     result = Comparison(float(np.abs(np.concatenate(gaps)).mean()), rounding_gap(target, samples))
     budget = config.resolved_memory_fraction * total

@@ -14,9 +14,9 @@ from xdapo.doctor import workloads
 from xdapo.doctor.machine import CheckResult, Target
 from xdapo.doctor.parity import start_trainer
 from xdapo.doctor.workloads import QWEN_1_5B, TINY, Sizes, model_config, random_model
-from xdapo.engine.embedded.backend import choose_decoder
-from xdapo.engine.embedded.batcher import Batcher
-from xdapo.engine.embedded.decoders import BatchedDecoder
+from xdapo.engine.embedded.backend import choose_model_runner
+from xdapo.engine.embedded.model_runner import PagedRunner
+from xdapo.engine.embedded.scheduler import EmbeddedScheduler
 from xdapo.memory.limits import ESTIMATE_MARGIN
 from xdapo.memory.shape import ModelShape
 from xdapo.memory.trainer import TrainerMemory
@@ -131,12 +131,12 @@ def check_speed(target: Target) -> CheckResult:
 
     count, lengths = _GENERATED[target.device.type]
     config = Embedded(max_requests=count * len(lengths), memory_fraction=0.5)
-    decoder = choose_decoder(model, config, 512, settings=target.settings)
-    batcher = Batcher(decoder, str)
+    runner = choose_model_runner(model, config, 512, model_config=target.settings)
+    scheduler = EmbeddedScheduler(runner, str)
     prompts = [workloads.random_ids(workload.sizes, 100, seed) for seed in range(count)]
-    workloads.generate(batcher, prompts, lengths)
+    workloads.generate(scheduler, prompts, lengths)
     started = time.perf_counter()  # with a new cache and new graphs, as after each step of a run
-    workloads.generate(batcher, prompts, lengths)
+    workloads.generate(scheduler, prompts, lengths)
     rate = count * sum(lengths) / (time.perf_counter() - started)
     detail += f"; generation {rate:,.0f} tokens/s ({workload})"
-    return isinstance(decoder, BatchedDecoder), detail
+    return isinstance(runner, PagedRunner), detail

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, runners
 from torch import Tensor
 from transformers import (
     AutoConfig,
@@ -17,10 +17,10 @@ from transformers import (
 )
 
 from xdapo.engine.job import Job
-from xdapo.engine.protocol import Request, Sampling
+from xdapo.engine.protocol import Request, SamplingParams
 from xdapo.engine.serving import Scheduler
 from xdapo.trainer.samples import Sample
-from xdapo.types import NOTHING, Generation, Ids, Rollout
+from xdapo.types import EMPTY_GENERATION, Generation, Ids, Rollout
 
 Sizes = dict[str, Any]  # a transformers config's fields
 
@@ -72,7 +72,7 @@ def save_with_tokenizer(model: PreTrainedModel, folder: Path) -> None:
     tokens = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
+    backend.decoder = runners.ByteLevel()
     PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<eos>", chat_template=_CHAT_TEMPLATE
     ).save_pretrained(folder)
@@ -96,17 +96,25 @@ def random_group(
     return samples
 
 
-def generate(batcher: Scheduler, prompts: list[Ids], lengths: Sequence[int]) -> list[Sample]:
+def generate(scheduler: Scheduler, prompts: list[Ids], lengths: Sequence[int]) -> list[Sample]:
     """Returns the engine's responses to each prompt: one of each length."""
     jobs = [
-        Job(Request(prompt, NOTHING.ids, Sampling(length), group * len(lengths) + index, group))
+        Job(
+            Request(
+                prompt,
+                EMPTY_GENERATION.ids,
+                SamplingParams(length),
+                group * len(lengths) + index,
+                group,
+            )
+        )
         for group, prompt in enumerate(prompts)
         for index, length in enumerate(lengths)
     ]
-    batcher.step(jobs)
+    scheduler.step(jobs)
     while not all(job.finish for job in jobs):
-        batcher.step([])
-    batcher.clear()
+        scheduler.step([])
+    scheduler.clear()
     return [
         Sample(job.request.group, job.request.prompt, _rollout(job.generation(0)), 0.0, 0.0)
         for job in jobs

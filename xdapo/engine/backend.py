@@ -33,7 +33,7 @@ class EngineBackend(Protocol):
     """Owns the model that an engine generates from. On one device it may be the trainer's."""
 
     @property
-    def batcher(self) -> Scheduler:
+    def scheduler(self) -> Scheduler:
         """The scheduler that runs requests on this model."""
 
     def sleep(self) -> None:

@@ -7,7 +7,7 @@ from xdapo.types import Generation, Ids
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """Holds the settings that decide how tokens are drawn, and when a response ends."""
 
     max_tokens: int  # for the whole response, earlier parts included
@@ -25,21 +25,21 @@ class Request:
 
     prompt: Ids
     response: Ids  # what an interrupted rollout already has
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int  # with the position, this decides every draw
     group: int  # a group's requests start together, and lower numbers go first
     # For routing replay: how many tokens' experts are known. Those of later tokens are returned.
-    routed: int | None = None
+    routes_from: int | None = None
 
 
-class Generator(Protocol):
+class TokenGenerator(Protocol):
     """Generates responses. Rollouts and evaluations need no more of an engine than this."""
 
     async def generate(self, request: Request) -> Generation:
         """Returns the new tokens, once the response ends or is interrupted."""
 
 
-class Engine(Generator, Protocol):
+class Engine(TokenGenerator, Protocol):
     """A generator that can be interrupted, so that its weights can change."""
 
     async def interrupt(self) -> None:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from xdapo.engine.protocol import Sampling
+from xdapo.engine.protocol import SamplingParams
 
 _MASK = 2**64 - 1
 _BLOCK = 256  # tokens
@@ -20,7 +20,7 @@ def uniform(seed: int, position: int) -> float:
 
 
 def sample(
-    logits: Tensor, draws: list[float], sampling: Sampling, may_stop: bool
+    logits: Tensor, draws: list[float], sampling: SamplingParams, may_stop: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns a token for each row of logits, and its log-prob.
 
@@ -63,7 +63,7 @@ def _inverse_cdf(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
     return indices, (1 - beyond).clamp_(0, 1 - 1e-12)
 
 
-def _top_k_top_p(probabilities: Tensor, sampling: Sampling) -> Tensor:
+def _top_k_top_p(probabilities: Tensor, sampling: SamplingParams) -> Tensor:
     """Zeroes the probabilities outside the top k, and then outside the top p of what is left."""
     if sampling.top_k is None and sampling.top_p == 1:
         return probabilities

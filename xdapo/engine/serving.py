@@ -11,9 +11,9 @@ from typing import Protocol
 import torch
 
 from xdapo.engine.job import Job
-from xdapo.engine.meter import Meter
 from xdapo.engine.protocol import Request
-from xdapo.errors import StallError, XdapoError, describe
+from xdapo.engine.step_costs import StepCostRecorder
+from xdapo.errors import StallError, XdapoError, format_error
 from xdapo.types import Generation
 from xdapo.utils.threads import WorkThread
 
@@ -35,9 +35,9 @@ class ServingEngine:
     error, the requests return the tokens that they have, and the engine goes on.
     """
 
-    def __init__(self, batcher: Scheduler, thread: WorkThread, stall_s: float) -> None:
-        self.meter = Meter()
-        self._scheduler = batcher
+    def __init__(self, scheduler: Scheduler, thread: WorkThread, stall_s: float) -> None:
+        self.cost_recorder = StepCostRecorder()
+        self._scheduler = scheduler
         self._thread = thread
         self._stall_s = stall_s
         self._version = 0  # of the weights
@@ -86,12 +86,12 @@ class ServingEngine:
             elif isinstance(error := step.exception(), XdapoError):
                 self._fail_all(error)
             elif error:
-                message = describe(error)
+                message = format_error(error)
                 if isinstance(error, torch.OutOfMemoryError):
                     message += "; lower engine.memory_fraction"
                 self._return_all(message)
             else:
-                self.meter.add(jobs, time.perf_counter() - started)
+                self.cost_recorder.add(jobs, time.perf_counter() - started)
                 for job in step.result():
                     self._return(job)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xdapo.types import Finish, Ids, Rollout
+from xdapo.types import FinishReason, Ids, Rollout
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class ResponseDecoder:
 
     def response(self, rollout: Rollout) -> str:
         """Returns the whole response, with the observations between its turns."""
-        return self.turn(rollout.ids, rollout.finish is Finish.STOP)
+        return self.turn(rollout.ids, rollout.finish is FinishReason.STOP)
 
     def last_turn(self, rollout: Rollout) -> str:
         """Returns the text that is judged. A tool's output must not pass for the model's answer."""
-        return self.turn(rollout.turns()[-1], rollout.finish is Finish.STOP)
+        return self.turn(rollout.turns()[-1], rollout.finish is FinishReason.STOP)

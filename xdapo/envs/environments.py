@@ -9,7 +9,7 @@ from typing import Any, cast
 from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_call
 
 from xdapo import config as c
-from xdapo.errors import InputError, RunError, describe
+from xdapo.errors import InputError, RunError, format_error
 from xdapo.types import Messages, Problem
 from xdapo.utils.user_code import ColumnBinder, UserCalls
 
@@ -73,7 +73,7 @@ class ToolEnvironment:
             first = error.errors()[0]
             return f"Error: {'.'.join(map(str, first['loc']))}: {first['msg']}"
         except Exception as error:
-            return f"Error: {describe(error):.500}"
+            return f"Error: {format_error(error):.500}"
 
 
 def _untitled(schema: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class DialogueEnvironment:
         try:
             text = await self._calls.run(self._function, arguments, self.binder.columns(problem))
         except Exception as error:
-            raise RunError(f"agent.reply failed with {describe(error)}") from None
+            raise RunError(f"agent.reply failed with {format_error(error)}") from None
         if text is not None and not isinstance(text, str):
             raise RunError(f"agent.reply returns a string or None, not {text!r:.80}")
         return text

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 
 from xdapo.data.prompts import Renderer
-from xdapo.engine.protocol import Generator
+from xdapo.engine.protocol import TokenGenerator
 from xdapo.envs.agent_loop import SingleTurn
-from xdapo.types import Finish, Group, Ids, Messages, Problem, Rollout
+from xdapo.types import FinishReason, Group, Ids, Messages, Problem, Rollout
 
 # Given the conversation so far, it returns the next observation, or None to end the rollout.
 Environment = Callable[[Messages, Problem], Awaitable[str | None]]
@@ -28,16 +28,19 @@ class MultiTurn:
         self._renderer = renderer
         self._decode = decode
 
-    async def __call__(self, engine: Generator, group: Group, rollout: Rollout) -> bool:
+    async def __call__(self, engine: TokenGenerator, group: Group, rollout: Rollout) -> bool:
         await self._turn(engine, group, rollout)
-        if rollout.finish is Finish.LENGTH or len(rollout.observations) + 1 >= self._max_turns:
+        if (
+            rollout.finish is FinishReason.LENGTH
+            or len(rollout.observations) + 1 >= self._max_turns
+        ):
             return False
         text = await self._environment(self._messages(group.problem, rollout), group.problem)
         if text is None:
             return False
         ids = self._renderer.observation_ids(text, int(rollout.ids[-1]))
         if len(rollout.ids) + len(ids) >= self._turn.sampling.max_tokens:
-            rollout.finish = Finish.LENGTH
+            rollout.finish = FinishReason.LENGTH
             return False
         rollout.add_observation(text, ids)
         return True

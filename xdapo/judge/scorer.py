@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from xdapo.config import Overlong
 from xdapo.config.judging import JudgerSection
-from xdapo.errors import RunError, describe
+from xdapo.errors import RunError, format_error
 from xdapo.judge.protocol import Judger
-from xdapo.types import Finish, Problem, Rollout, Verdict
+from xdapo.types import FinishReason, Problem, Rollout, Verdict
 
 # The error rate is taken over this many calls, so that a few early errors stop nothing.
 _ERROR_RATE_CALLS = 200
@@ -47,18 +47,18 @@ class Scorer:
 
     async def __call__(self, problem: Problem, rollout: Rollout) -> None:
         """Sets the rollout's verdict or, if the judger fails on it, its error."""
-        if rollout.finish is Finish.LENGTH and self._config.cut_off == "wrong":
+        if rollout.finish is FinishReason.LENGTH and self._config.cut_off == "wrong":
             verdict = self._judger.default_verdict(problem)
         else:
             try:
                 verdict = await self._judge(problem, rollout)
             except Exception as error:
-                rollout.error = describe(error)
+                rollout.error = format_error(error)
                 self._last_calls.append(rollout.error)
                 self._check_error_rate()
                 return
             self._last_calls.append(None)
-        extras = {"progress": rollout.bonus} if rollout.bonus else {}
+        extras = {"progress": rollout.progress_bonus} if rollout.progress_bonus else {}
         if penalty := overlong_penalty(self._overlong, len(rollout.ids), self._max_tokens):
             extras["overlong"] = penalty
         if extras:

@@ -10,7 +10,7 @@ Forwards = dict[nn.Module, Callable[..., Any]]  # for each module, what runs as 
 
 
 @contextmanager
-def using(forwards: Forwards) -> Iterator[None]:
+def patch_forwards(forwards: Forwards) -> Iterator[None]:
     """Runs each module through its given function. Its hooks, FSDP's among them, still run."""
     for module, forward in forwards.items():
         vars(module)["forward"] = forward

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from xdapo.errors import describe
+from xdapo.errors import format_error
 from xdapo.kernels.catalog import CATALOG, RandomInputs, Shapes
 from xdapo.kernels.compare import compare, worst_of
 from xdapo.kernels.cpu.training import cpu_training_forwards
@@ -124,7 +124,7 @@ def _run_check(name: str, shapes: Shapes, device: torch.device, dtype: torch.dty
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a compiler or a driver can fail in any way
-        return Check(name, False, describe(error).strip()[:1000])
+        return Check(name, False, format_error(error).strip()[:1000])
     return Check(name, worst.ok, str(worst))
 
 
@@ -162,7 +162,7 @@ def _check_flash_attention_3(shapes: Shapes, device: torch.device, dtype: torch.
     try:
         torch.nn.attention.activate_flash_attention_impl("FA3")
     except Exception as error:  # it may be built for another torch or CUDA
-        return Check(name, False, describe(error))
+        return Check(name, False, format_error(error))
     check = _run_check("flash_attention", shapes, device, dtype)
     if not check.ok:
         torch.nn.attention.restore_flash_attention_impl()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from xdapo.errors import describe
+from xdapo.errors import format_error
 from xdapo.model.attention import PackedAttention, run_packed
 from xdapo.model.backbone import UnsupportedModelError, pack_recurrent_layers, run_plain
 from xdapo.model.layout import Layout, lay_out
@@ -57,7 +57,7 @@ def probe(
     except UnsupportedModelError as error:
         return ProbeFailure(str(error), is_known=True)
     except Exception as error:  # an unknown architecture can fail in any way
-        return ProbeFailure(describe(error), is_known=not model.is_backend_compatible())
+        return ProbeFailure(format_error(error), is_known=not model.is_backend_compatible())
     gap = _gap(fast, reference)
     if gap < _MARGIN * floor + max(rounding, _MIN_LIMIT):
         return None

@@ -43,16 +43,16 @@ class ModelSource:
     adapter: str | None = None  # a folder, to be merged into the weights at `path`
 
     @property
-    def context(self) -> int | None:
+    def max_positions(self) -> int | None:
         """The most tokens that the model can read, if its config says so."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @property
-    def vocabulary(self) -> int:
+    def vocab_size(self) -> int:
         return int(self.config.get_text_config().vocab_size)
 
     @property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
         return int(self.config.get_text_config().hidden_size)
 
     @property
@@ -93,7 +93,7 @@ class ModelSource:
                 raise _load_error("adapter", self.adapter, error) from None
         return model.to(device).eval()
 
-    def to_train(
+    def load_for_training(
         self, device: torch.device, dtype: torch.dtype, lora: LoRA | None, seed: int
     ) -> PreTrainedModel:
         """Returns the model for a trainer, with adapters if `lora` is given.

@@ -10,7 +10,7 @@ from typing import Any
 
 from xdapo.checkpoint.folder import RunFolder
 from xdapo.config import Trackers
-from xdapo.errors import describe
+from xdapo.errors import format_error
 from xdapo.monitor.console import ProgressDisplay
 from xdapo.monitor.dashboard.page import snapshot
 from xdapo.monitor.dashboard.reader import RunReader
@@ -93,4 +93,4 @@ class Monitor:
         try:
             write_atomically(self._folder.path / "dashboard.html", [snapshot(self._reader)])
         except Exception as error:
-            log.warning("dashboard.html is not up to date: %s", describe(error).split(". ")[0])
+            log.warning("dashboard.html is not up to date: %s", format_error(error).split(". ")[0])

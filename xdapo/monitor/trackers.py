@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from xdapo.config import Trackers
-from xdapo.errors import InputError, describe
+from xdapo.errors import InputError, format_error
 from xdapo.monitor.secrets import without_secrets
 from xdapo.types import Metrics
 from xdapo.utils.threads import WorkThread
@@ -139,5 +139,5 @@ class _TrackerThread:
             self._is_failing = False
         except Exception as error:
             if not self._is_failing:
-                log.warning("%s failed, and training goes on: %s", self._name, describe(error))
+                log.warning("%s failed, and training goes on: %s", self._name, format_error(error))
             self._is_failing = True

@@ -21,11 +21,11 @@ from xdapo.checkpoint.frames import Record, read_frames
 from xdapo.checkpoint.journal import Journal, Segment
 from xdapo.checkpoint.resume_point import ResumePoint
 from xdapo.config import Experiment
-from xdapo.orchestrator.buffer.ledger import Settled
+from xdapo.orchestrator.buffer.ledger import GroupFate
 from xdapo.orchestrator.buffer.replay import ReplayBuffer, StepRecord
 from xdapo.trainer.protocol import Trainer
-from xdapo.types import Batch, Fate, Group, Metrics, Problem
-from xdapo.utils.disk import publishing, remove, sync, writing
+from xdapo.types import Batch, Fate, Group, GroupAdvantages, Metrics, Problem
+from xdapo.utils.disk import atomic_folder, explain_write_errors, fsync, remove
 
 _REPLAY_TOLERANCE = 0.1  # of the gradient's norm; a GPU does not repeat itself exactly
 
@@ -54,7 +54,7 @@ class CheckpointManager:
         self._trainer = trainer
         self._between_steps = self._snapshot()
 
-    async def recover(self) -> AsyncIterator[tuple[list[Settled], Metrics]]:
+    async def recover(self) -> AsyncIterator[tuple[list[GroupFate], Metrics]]:
         """Loads the checkpoint, and trains again each step that the journal holds after it.
 
         It yields each replayed step's groups and metrics. Nothing is generated or judged.
@@ -71,13 +71,16 @@ class CheckpointManager:
                 self._restore(segment.header["snapshot"])
             groups, last = await asyncio.to_thread(self._read_into_buffer, segment)
             if segment.is_finished:
-                updates = [[(groups[n], scores) for n, scores in u] for u in last["updates"]]
-                metrics = await self._trainer.step(Batch(updates, last["lr"]))
+                minibatches = [
+                    [GroupAdvantages(groups[number], advantages) for number, advantages in update]
+                    for update in last["updates"]
+                ]
+                metrics = await self._trainer.step(Batch(minibatches, last["lr"]))
                 _warn_if_replay_differs(segment.step, last["metrics"], metrics)
                 self._buffer.restore(last["buffer"], groups)
                 self._between_steps = self._snapshot()
                 log.info("replayed step %d", segment.step)
-                settled = [Settled(groups[n], Fate(fate)) for n, fate in last["settled"]]
+                settled = [GroupFate(groups[n], Fate(fate)) for n, fate in last["settled"]]
                 yield settled, last["metrics"]
 
     def _read_into_buffer(self, segment: Segment) -> tuple[dict[int, Group], Record]:
@@ -120,7 +123,10 @@ class CheckpointManager:
         self.journal.append(
             {
                 "kind": "step",
-                "updates": [[(g.number, scores) for g, scores in u] for u in batch.updates],
+                "updates": [
+                    [(group.number, advantages) for group, advantages in minibatch]
+                    for minibatch in batch.minibatches
+                ],
                 "lr": batch.lr,
                 "settled": [(settled.group.number, settled.fate) for settled in record.settled],
                 "buffer": snapshot["buffer"],
@@ -132,30 +138,30 @@ class CheckpointManager:
 
     def flush_journal(self, step: int) -> None:
         """Puts a step's segment of the journal beyond the reach of a power cut."""
-        sync(self.journal.path(step), self.journal.folder)
+        fsync(self.journal.path(step), self.journal.folder)
 
-    async def save(self, scores: Mapping[int, float]) -> None:
+    async def save(self, eval_scores: Mapping[int, float]) -> None:
         """Writes a checkpoint of the last finished step, and removes those no longer kept.
 
         It does nothing if that checkpoint exists, or if the trainer has begun the next step.
-        `scores` are the evaluations by step, which decide the best checkpoint.
+        `eval_scores` are the evaluations by step, which decide the best checkpoint.
         """
         snapshot = self._between_steps
         step = snapshot["buffer"]["version"]
         if not step or (target := checkpoint_path(self._run, step)).exists():
             return
-        async with publishing(target) as scratch:
+        async with atomic_folder(target) as scratch:
             if not (saved := await self._trainer.save(scratch, step)):
                 return
             header = {"step": step, "settings": self._resume_point.settings.text, **saved}
             header["buffer"] = snapshot["buffer"]
             await asyncio.to_thread(write_state, scratch, header, snapshot["groups"])
-        await asyncio.to_thread(self._prune, scores)
+        await asyncio.to_thread(self._prune, eval_scores)
 
-    def _prune(self, scores: Mapping[int, float]) -> None:
+    def _prune(self, eval_scores: Mapping[int, float]) -> None:
         steps, last = checkpoint_steps(self._run), self._config.keep_last
-        with writing(self._run):
-            for step in set(steps) - steps_to_keep(steps, self._config, scores):
+        with explain_write_errors(self._run):
+            for step in set(steps) - steps_to_keep(steps, self._config, eval_scores):
                 remove(checkpoint_path(self._run, step))
             # Until there are that many checkpoints, the model's own weights count as the oldest.
             for step in self.journal.steps():

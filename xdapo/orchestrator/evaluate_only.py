@@ -8,7 +8,7 @@ from xdapo.monitor.console import ProgressDisplay
 from xdapo.orchestrator.evaluator import Evaluation
 from xdapo.orchestrator.runtime import Runtime, join_cluster, open_runtime, supervise
 from xdapo.orchestrator.setup import check_fits_memory, prepare
-from xdapo.orchestrator.task import Task
+from xdapo.orchestrator.task import TaskSetup
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.utils.tasks import run_blocking
 
@@ -22,7 +22,7 @@ def evaluate_model(experiment: Experiment, logs: Path) -> Evaluation:
         return run_blocking(_evaluate(spec, task, logs))
 
 
-async def _evaluate(spec: RuntimeSpec, task: Task, logs: Path) -> Evaluation:
+async def _evaluate(spec: RuntimeSpec, task: TaskSetup, logs: Path) -> Evaluation:
     async with open_runtime(spec, logs) as runtime:
         try:
             return await supervise(runtime, _start_and_evaluate(runtime, task))
@@ -31,7 +31,7 @@ async def _evaluate(spec: RuntimeSpec, task: Task, logs: Path) -> Evaluation:
             await task.close()
 
 
-async def _start_and_evaluate(runtime: Runtime, task: Task) -> Evaluation:
+async def _start_and_evaluate(runtime: Runtime, task: TaskSetup) -> Evaluation:
     evaluator = task.build_evaluator()
     with closing(ProgressDisplay()) as display:
         display.set_activity("starting")

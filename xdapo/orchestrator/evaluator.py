@@ -9,12 +9,12 @@ from statistics import fmean
 
 from xdapo.config import Experiment
 from xdapo.data.sampler import derive_seed
-from xdapo.engine.protocol import Generator
-from xdapo.errors import describe
+from xdapo.engine.protocol import TokenGenerator
+from xdapo.errors import format_error
 from xdapo.judge.math.plain import plain_number
-from xdapo.orchestrator.driver import RolloutDriver
-from xdapo.orchestrator.estimators import confidence_interval, majority_at_k, pass_at
+from xdapo.orchestrator.eval_stats import confidence_interval, majority_at_k, pass_at
 from xdapo.orchestrator.metrics import response_metrics
+from xdapo.orchestrator.rollout_runner import RolloutRunner
 from xdapo.orchestrator.samples import SampleFormatter, SampleRow
 from xdapo.types import Group, Metrics, Problem, Rollout
 from xdapo.utils.tasks import cancel_all
@@ -55,26 +55,26 @@ class Evaluator:
         self,
         experiment: Experiment,
         problems: dict[str, list[Problem]],
-        build_driver: Callable[[str], RolloutDriver],
+        build_runner: Callable[[str], RolloutRunner],
         sample_formatter: SampleFormatter,
     ) -> None:
-        """`problems` are by set, and `build_driver` gives a driver with a set's sampling."""
+        """`problems` are by set, and `build_runner` gives a runner with a set's sampling."""
         self._config = experiment.evaluator
         self._sets = experiment.eval_sets
         self._seed = experiment.seed
         self._problems = problems
-        self._build_driver = build_driver
+        self._build_runner = build_runner
         self._sample_formatter = sample_formatter
-        self._drivers: dict[str, RolloutDriver] = {}
+        self._runners: dict[str, RolloutRunner] = {}
 
-    async def run(self, engine: Generator) -> Evaluation:
+    async def run(self, engine: TokenGenerator) -> Evaluation:
         """Evaluates the weights that the engine holds."""
         assert self._config
         groups = self._draw()
-        self._drivers = {name: self._build_driver(name) for name in self._sets}
+        self._runners = {name: self._build_runner(name) for name in self._sets}
         tasks = [
-            asyncio.create_task(driver.run(engine, group, rollout))
-            for name, driver in self._drivers.items()
+            asyncio.create_task(runner.run(engine, group, rollout))
+            for name, runner in self._runners.items()
             for group in groups[name]
             for rollout in group.rollouts
         ]
@@ -92,9 +92,9 @@ class Evaluator:
 
     def describe_progress(self) -> str:
         """Says how far the running evaluation has come, for a line of progress."""
-        finished = sum(driver.finished for driver in self._drivers.values())
+        num_finished = sum(runner.num_finished for runner in self._runners.values())
         total = sum(len(self._problems[n]) * config.samples for n, config in self._sets.items())
-        return f"{finished} of {total} responses finished"
+        return f"{num_finished} of {total} responses finished"
 
     def _draw(self) -> dict[str, list[Group]]:
         """Returns each set's empty groups. Their seeds never change, so only the model does."""
@@ -126,7 +126,7 @@ class Evaluator:
                 result = {getattr(config.metrics, "__name__", "metric").strip("<>"): result}
             values = {f"custom/{key}": float(value) for key, value in result.items()}
         except Exception as error:
-            log.warning("evaluator.metrics failed, and is left out: %s", describe(error))
+            log.warning("evaluator.metrics failed, and is left out: %s", format_error(error))
             return {}
         return {key: value if math.isfinite(value) else None for key, value in values.items()}
 

@@ -3,7 +3,7 @@
 A checkpoint is written
 - after each step that `checkpoint.every` or `checkpoint.keep_every` divides,
 - after the best evaluation so far, with `checkpoint.keep_best`,
-- after a resume has replayed steps from the journal,
+- after a resume has replayed steps from the journal, and at the start of a fork,
 - and when the run finishes, fails or is interrupted.
 
 Each hook skips what is done already, so the same code completes a step that a crash cut short.
@@ -23,13 +23,13 @@ from xdapo.errors import StopTraining
 from xdapo.monitor.console import show_evaluation
 from xdapo.monitor.metrics import eval_scores, has_evaluation, is_training_row
 from xdapo.monitor.monitor import Monitor
-from xdapo.orchestrator.buffer.ledger import Settled
+from xdapo.orchestrator.buffer.ledger import GroupFate
 from xdapo.orchestrator.checkpoint_manager import CheckpointManager
 from xdapo.orchestrator.evaluator import Evaluator
 from xdapo.orchestrator.runtime import Runtime
 from xdapo.orchestrator.samples import SampleFormatter
 from xdapo.types import Metrics
-from xdapo.utils.disk import publishing, writing
+from xdapo.utils.disk import atomic_folder, explain_write_errors
 from xdapo.utils.tasks import run_to_completion
 from xdapo.utils.threads import in_own_thread
 
@@ -72,21 +72,21 @@ class Hooks:
         """The run's duration so far. An earlier launch counts up to its last row of metrics."""
         return self._earlier_s + time.perf_counter() - self._launched
 
-    async def after_replayed_step(self, step: int, settled: list[Settled], row: Metrics) -> None:
+    async def after_replayed_step(self, step: int, settled: list[GroupFate], row: Metrics) -> None:
         """Reports a step from the journal, if the run was killed before it could."""
         if step > self._folder.last_step():
             await self._save_samples(settled, step)
             self._write_row(row)
 
-    async def at_start(self, step: int, has_replayed: bool) -> None:
+    async def on_start(self, step: int, has_replayed: bool) -> None:
         """Evaluates a new run's model, or completes the step that a resumed run stopped in."""
         if self._folder.rows and self._folder.last_step() == step:
             self._row = dict(self._folder.rows[-1])
-        await self._do_what_is_due(step)
+        await self._export_evaluate_and_checkpoint(step)
         if has_replayed:
             await self._save_checkpoint()
 
-    async def after_step(self, step: int, settled: list[Settled], row: Metrics) -> None:
+    async def after_step(self, step: int, settled: list[GroupFate], row: Metrics) -> None:
         """Saves the step's samples and metrics, does what is due, and calls the callbacks."""
 
         async def report() -> None:
@@ -95,10 +95,10 @@ class Hooks:
             self._row = row
 
         await run_to_completion(report())
-        await self._do_what_is_due(step)
+        await self._export_evaluate_and_checkpoint(step)
         await self._call_callbacks(step)
 
-    async def at_end(self, step: int, settled: list[Settled]) -> Path:
+    async def on_finish(self, step: int, settled: list[GroupFate]) -> Path:
         """Evaluates and saves a finished run, and returns the folder of its final model."""
         await self._save_samples(settled, step + 1)
         # With `epochs` or a callback, a step turns out to be the last only after its hooks.
@@ -108,14 +108,14 @@ class Hooks:
         await self._save_checkpoint()
         return await self._export("final")
 
-    async def at_stop(self, step: int, settled: list[Settled], trainer_answers: bool) -> None:
+    async def on_abort(self, step: int, settled: list[GroupFate], trainer_is_alive: bool) -> None:
         """Saves a run that ends early: a checkpoint that spares a replay, and its model so far."""
         self._write_row(self._row)
         await asyncio.to_thread(self._checkpoints.flush_journal, step + 1)
         await self._save_samples(settled, step + 1)
         if step:
             log.info("the same command goes on after step %d", step)
-        if not trainer_answers:
+        if not trainer_is_alive:
             return
         try:  # a checkpoint ends the replay, so it must not be ahead of the metrics and samples
             if self._folder.last_step() == step:
@@ -124,7 +124,7 @@ class Hooks:
             if await self._runtime.trainer.has_learnt():
                 log.info("the weights so far are in %s", await self._export("stopped"))
 
-    async def _do_what_is_due(self, step: int) -> None:
+    async def _export_evaluate_and_checkpoint(self, step: int) -> None:
         if is_training_row(self._row) and _divides(self._experiment.checkpoint.export_every, step):
             await self._export(f"step-{step}")
         if self._is_evaluation_due(step):
@@ -181,7 +181,7 @@ class Hooks:
         times = {"time/eval_s": time.perf_counter() - started, "time/wall_s": self.wall_s}
         self._row |= {"step": step, **evaluation.metrics, **times}
 
-    async def _save_samples(self, settled: list[Settled], step: int) -> None:
+    async def _save_samples(self, settled: list[GroupFate], step: int) -> None:
         if samples := [(s.group, r, s.fate_of(r)) for s in settled for r in s.group.rollouts]:
             rows = self._sample_formatter.rows(samples)
             await asyncio.to_thread(self._folder.write_samples, sample_file("step", step), rows)
@@ -195,9 +195,9 @@ class Hooks:
         target = self._folder.export_path(name)
 
         async def export() -> None:
-            async with publishing(target) as scratch:
+            async with atomic_folder(target) as scratch:
                 await self._runtime.trainer.export(scratch)
-                with writing(target):
+                with explain_write_errors(target):
                     self._tokenizer.save_pretrained(scratch)
 
         if name == "stopped" or not target.exists():

@@ -8,8 +8,8 @@ from typing import Self
 import torch
 
 from xdapo.engine.embedded.backend import EmbeddedBackend
-from xdapo.engine.meter import fitted_costs
 from xdapo.engine.serving import ServingEngine
+from xdapo.engine.step_costs import fitted_costs
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.local import LocalTrainer
 from xdapo.types import Metrics
@@ -28,7 +28,7 @@ class LocalRuntime:
         self._thread = thread
         self._shares_weights = not config.quantization
         home = torch.device("cpu") if experiment.trainer.offload else device
-        model = spec.model.to_train(home, dtype, experiment.model.lora, experiment.seed)
+        model = spec.model.load_for_training(home, dtype, experiment.model.lora, experiment.seed)
         self.trainer = LocalTrainer(spec, model, thread, logs)
         self._backend = EmbeddedBackend(
             model if self._shares_weights else spec.model.load_weights(device, dtype),
@@ -36,9 +36,9 @@ class LocalRuntime:
             spec.max_length,
             spec.model.decode,
             records_routes=experiment.trainer.routing_replay,
-            settings=experiment.model,
+            model_config=experiment.model,
         )
-        self.engine = ServingEngine(self._backend.batcher, thread, config.stall_s)
+        self.engine = ServingEngine(self._backend.scheduler, thread, config.stall_s)
 
     @classmethod
     async def create(cls, spec: RuntimeSpec, logs: Path) -> Self:
@@ -61,10 +61,11 @@ class LocalRuntime:
         return nullcontext()
 
     async def sync_weights(self, version: int) -> Metrics:
+        """Starts a new version. Only a quantized engine has a model of its own to copy into."""
         await self.engine.begin_version(version)
         if not self._shares_weights:
             await self._thread.run(self._backend.load, lambda *_: self.trainer.worker.weights())
-        return fitted_costs([self.engine.meter])
+        return fitted_costs([self.engine.cost_recorder])
 
     async def wait_for_failure(self) -> BaseException:
         never: asyncio.Future[BaseException] = asyncio.Future()

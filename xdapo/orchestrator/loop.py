@@ -19,7 +19,7 @@ from statistics import fmean
 from xdapo.algo.advantages import compute_advantages
 from xdapo.checkpoint.folder import RunFolder
 from xdapo.checkpoint.resume_point import ResumePoint
-from xdapo.errors import RunError, StallError, TrainerLostError, describe
+from xdapo.errors import RunError, StallError, TrainerLostError, format_error
 from xdapo.monitor.monitor import Monitor
 from xdapo.orchestrator.buffer.filtering import diagnose
 from xdapo.orchestrator.buffer.replay import ReplayBuffer
@@ -28,8 +28,8 @@ from xdapo.orchestrator.hooks import Hooks
 from xdapo.orchestrator.metrics import StepTimer, buffer_metrics
 from xdapo.orchestrator.producer import Producer
 from xdapo.orchestrator.runtime import Runtime, open_runtime, supervise
-from xdapo.orchestrator.setup import OpenRun
-from xdapo.orchestrator.task import Task
+from xdapo.orchestrator.setup import PreparedRun
+from xdapo.orchestrator.task import TaskSetup
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.optimizer import learning_rate
 from xdapo.types import Batch, Group, Metrics
@@ -40,7 +40,7 @@ _HAND_OVER_S = 20  # how long a run that is ending waits for the engines' unfini
 log = logging.getLogger(__name__)
 
 
-async def train_run(run: OpenRun) -> None:
+async def train_run(run: PreparedRun) -> None:
     """Trains an open run to its end, unless it is finished already, and then releases it."""
     try:
         if run.resume_point:
@@ -56,7 +56,7 @@ class Orchestrator:
     def __init__(
         self,
         spec: RuntimeSpec,
-        task: Task,
+        task: TaskSetup,
         runtime: Runtime,
         folder: RunFolder,
         resume_point: ResumePoint,
@@ -76,7 +76,7 @@ class Orchestrator:
             experiment, task.corpus.train, folder.path, resume_point, self._buffer, runtime.trainer
         )
         self._producer = Producer(
-            self._buffer, runtime.engine, task.build_training_driver(), self._checkpoints.journal
+            self._buffer, runtime.engine, task.build_training_runner(), self._checkpoints.journal
         )
         described = resume_point.settings.record["experiment"]
         self._monitor = Monitor(experiment.trackers, folder, described, resume_point.step)
@@ -99,7 +99,9 @@ class Orchestrator:
     @property
     def total_steps(self) -> int:
         """The run's length. With `epochs` it is an estimate that moves with the filter's rate."""
-        return self._experiment.steps or self.step + (self._buffer.steps_left() or 0)
+        if self._experiment.steps:
+            return self._experiment.steps
+        return self.step + (self._buffer.steps_left() or 0)
 
     async def run(self) -> None:
         """Runs the loop. However that ends, nothing is left running and the run is saved."""
@@ -138,7 +140,7 @@ class Orchestrator:
         await self._checkpoints.open_journal()
         self._producer.restart_open_groups()
         self._has_started = True
-        await self._hooks.at_start(self.step, has_replayed=bool(point.finished_segments))
+        await self._hooks.on_start(self.step, has_replayed=bool(point.finished_segments))
 
     async def _next_groups(self) -> list[Group]:
         self._timer.restart()
@@ -160,7 +162,7 @@ class Orchestrator:
     def _make_batch(self, groups: list[Group]) -> Batch:
         trainer = self._experiment.trainer
         lr = learning_rate(trainer, self.step, self.total_steps)
-        return compute_advantages(groups, self._experiment.loss, trainer.updates, lr)
+        return Batch.split(compute_advantages(groups, self._experiment.loss), trainer.updates, lr)
 
     async def _train(self, batch: Batch) -> Metrics:
         self._monitor.set_activity("training")
@@ -184,7 +186,7 @@ class Orchestrator:
         return await self._runtime.sync_weights(self.step + 1)
 
     async def _finish_step(self, batch: Batch, metrics: Metrics) -> None:
-        """Counts the step, which lasts from the moment that the journal has it, and reports it."""
+        """Journals the step, after which it survives a crash, and reports it."""
         metrics |= self._timer.metrics() | self._sampler.metrics()  # before the sampler adapts
         record = self._producer.finish_step()
         judged = [rollout for group in record.judged for rollout in group.rollouts]
@@ -213,31 +215,32 @@ class Orchestrator:
                 "the run made no update: in every group the responses had equal rewards or were "
                 "masked out. The saved samples show them"
             )
-        log.info("done: the model is in %s", await self._hooks.at_end(self.step, record.settled))
+        log.info("done: the model is in %s", await self._hooks.on_finish(self.step, record.settled))
 
     async def _shut_down(self, error: BaseException | None) -> None:
         """Stops all work and saves a run that ends early. Then it raises what ended the run."""
         try:
-            await self._stop_producing(engine_answers=not isinstance(error, StallError))
+            await self._stop_producing(engine_is_alive=not isinstance(error, StallError))
             if error and self._has_started:
-                await self._save_on_stop(not isinstance(error, StallError | TrainerLostError))
+                is_lost = isinstance(error, StallError | TrainerLostError)
+                await self._save_on_stop(trainer_is_alive=not is_lost)
         finally:
             self._checkpoints.journal.close()
             await self._monitor.close(error)
         if error:
             raise error
 
-    async def _stop_producing(self, engine_answers: bool) -> None:
+    async def _stop_producing(self, engine_is_alive: bool) -> None:
         self._runtime.trainer.abandon()
-        if self._has_started and engine_answers:
+        if self._has_started and engine_is_alive:
             with suppress(Exception):  # the journal gets what it can; the first cause is reported
                 await asyncio.wait_for(self._producer.pause(), _HAND_OVER_S)
         await self._producer.close()
         await self._runtime.stop_engines()
         await self._task.close()
 
-    async def _save_on_stop(self, trainer_answers: bool) -> None:
+    async def _save_on_stop(self, trainer_is_alive: bool) -> None:
         try:
-            await self._hooks.at_stop(self.step, self._buffer.record.settled, trainer_answers)
+            await self._hooks.on_abort(self.step, self._buffer.record.settled, trainer_is_alive)
         except Exception as error:  # the first cause is the one to report
-            log.warning("could not save the run: %s", describe(error))
+            log.warning("could not save the run: %s", format_error(error))

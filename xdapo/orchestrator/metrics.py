@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from xdapo.orchestrator.buffer.replay import StepRecord
-from xdapo.types import Fate, Finish, Group, Metrics, Outcome
+from xdapo.types import Fate, FilterResult, FinishReason, Group, Metrics
 
 
 def _mean(values: Iterable[float]) -> float | None:
@@ -24,7 +24,7 @@ def response_metrics(groups: list[Group]) -> Metrics:
         "accuracy": _mean(marks) if len(marks) == len(verdicts) else None,
         "reward": _mean(verdict.reward for verdict in verdicts),
         "mean_tokens": _mean(len(rollout.ids) for rollout in rollouts),
-        "cut_off": _mean(rollout.finish is Finish.LENGTH for rollout in rollouts),
+        "cut_off": _mean(rollout.finish is FinishReason.LENGTH for rollout in rollouts),
         "no_answer": _mean(verdict.answer == "" for verdict in verdicts),
         "judger_errors": len(rollouts) - len(verdicts),
     }
@@ -42,7 +42,7 @@ def buffer_metrics(record: StepRecord, version: int) -> Metrics:
         **{f"rollout/{key}": value for key, value in response_metrics(record.judged).items()},
         "rollout/prompt_tokens": _mean(len(group.problem.prompt) for group in record.judged),
         "rollout/groups_judged": len(record.judged),
-        "rollout/groups_kept": record.outcomes[Outcome.KEPT],
+        "rollout/groups_kept": record.outcomes[FilterResult.KEPT],
         "rollout/resumed": sum(len(rollout.versions) > 1 for rollout in trained),
         "rollout/bad_logprobs": sum(int((~np.isfinite(r.logprobs)).sum()) for r in trained),
         "length/trained_mean": _mean(len(rollout.ids) for rollout in trained),

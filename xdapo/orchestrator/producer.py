@@ -13,8 +13,8 @@ from typing import Protocol
 
 from xdapo.engine.protocol import Engine, Request
 from xdapo.orchestrator.buffer.replay import ReplayBuffer, StepRecord
-from xdapo.orchestrator.driver import RolloutDriver
-from xdapo.types import Fate, Generation, Group, Outcome, Rollout
+from xdapo.orchestrator.rollout_runner import RolloutRunner
+from xdapo.types import Fate, FilterResult, Generation, Group, Rollout
 from xdapo.utils.tasks import cancel_all
 
 
@@ -33,13 +33,13 @@ class Producer:
         self,
         buffer: ReplayBuffer,
         engine: Engine,
-        driver: RolloutDriver,
+        runner: RolloutRunner,
         journal: JournalWriter,
     ) -> None:
         self._buffer = buffer
         self._engine = engine
-        self._driver = driver
-        self._finished_earlier = 0  # responses, before this step
+        self._runner = runner
+        self._num_finished_earlier = 0  # responses, before this step
         self._journal = journal
         self._tasks: dict[Group, set[asyncio.Task[None]]] = {}
         self._is_running = asyncio.Event()
@@ -59,9 +59,14 @@ class Producer:
 
     def describe_progress(self) -> str:
         """Says how far this step's rollouts have come, for a line of progress."""
-        record, finished = self._buffer.record, self._driver.finished - self._finished_earlier
-        kept = record.outcomes[Outcome.KEPT]
-        return f"{finished} responses finished, {kept} of {len(record.judged)} judged groups kept"
+        record, num_finished = (
+            self._buffer.record,
+            self._runner.num_finished - self._num_finished_earlier,
+        )
+        kept = record.outcomes[FilterResult.KEPT]
+        return (
+            f"{num_finished} responses finished, {kept} of {len(record.judged)} judged groups kept"
+        )
 
     async def next_batch(self) -> list[Group]:
         """Generates until the step has its groups, and returns them: none once the data ends."""
@@ -109,7 +114,7 @@ class Producer:
     def finish_step(self) -> StepRecord:
         """Ends the buffer's step, and cancels the rollouts of the groups that have expired."""
         record = self._buffer.finish_step()
-        self._finished_earlier = self._driver.finished
+        self._num_finished_earlier = self._runner.num_finished
         for settled in record.settled:
             if settled.fate is Fate.EXPIRED:
                 for task in self._tasks.pop(settled.group, ()):
@@ -143,7 +148,7 @@ class Producer:
     async def _produce(self, group: Group, rollout: Rollout) -> None:
         try:
             if not rollout.is_judged:
-                await self._driver.run(
+                await self._runner.run(
                     self, group, rollout, partial(self._record_progress, group, rollout)
                 )
             if group in self._tasks and all(r.is_judged for r in group.rollouts):

@@ -3,22 +3,22 @@
 from dataclasses import replace
 
 from xdapo.config import Experiment
-from xdapo.engine.protocol import Sampling
+from xdapo.engine.protocol import SamplingParams
 from xdapo.errors import InputError
 from xdapo.model.source import ModelSource
 
 
-def training_sampling(experiment: Experiment, model: ModelSource) -> Sampling:
+def training_sampling(experiment: Experiment, model: ModelSource) -> SamplingParams:
     """Returns the parameters of training rollouts, with the model's own stop tokens added."""
     sampler = experiment.sampler
     _check_context(experiment, model, sampler.max_tokens, "sampler.max_tokens")
     given_ids = {stop for stop in sampler.stop if isinstance(stop, int)}
-    if beyond := [token for token in given_ids if token >= model.vocabulary]:
+    if beyond := [token for token in given_ids if token >= model.vocab_size]:
         raise InputError(f"sampler.stop has id {beyond[0]}, beyond the model's vocabulary")
-    stop_ids = frozenset(token for token in model.stop_ids | given_ids if token < model.vocabulary)
+    stop_ids = frozenset(token for token in model.stop_ids | given_ids if token < model.vocab_size)
     if not stop_ids and not sampler.stop:
         raise InputError("the model names no end-of-sequence token: set sampler.stop")
-    return Sampling(
+    return SamplingParams(
         max_tokens=sampler.max_tokens,
         temperature=sampler.temperature,
         top_p=sampler.top_p,
@@ -30,8 +30,8 @@ def training_sampling(experiment: Experiment, model: ModelSource) -> Sampling:
 
 
 def evaluation_sampling(
-    experiment: Experiment, model: ModelSource, training: Sampling
-) -> dict[str, Sampling]:
+    experiment: Experiment, model: ModelSource, training: SamplingParams
+) -> dict[str, SamplingParams]:
     """Returns the parameters of each evaluation set. Its responses stop as they do in training."""
     by_set = {}
     for name, config in experiment.eval_sets.items():
@@ -49,8 +49,8 @@ def evaluation_sampling(
 
 def _check_context(experiment: Experiment, model: ModelSource, max_tokens: int, field: str) -> None:
     prompt_tokens = experiment.data.max_prompt_tokens
-    if model.context and prompt_tokens + max_tokens > model.context:
+    if model.max_positions and prompt_tokens + max_tokens > model.max_positions:
         raise InputError(
             f"data.max_prompt_tokens ({prompt_tokens}) plus {field} ({max_tokens}) exceeds the "
-            f"model's context of {model.context} tokens"
+            f"model's context of {model.max_positions} tokens"
         )

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from xdapo.checkpoint.folder import RunFolder
-from xdapo.checkpoint.resume_point import ResumePoint, find_resume_point, saved_steps
+from xdapo.checkpoint.resume_point import ResumePoint, prepare_resume, saved_steps
 from xdapo.checkpoint.settings import Settings
 from xdapo.config import VLLM, Experiment
 from xdapo.data.adaptive.curriculum import stated_difficulties
@@ -19,7 +19,7 @@ from xdapo.model.fit import check_model_fits
 from xdapo.model.source import find_model
 from xdapo.monitor.trackers import check_trackers
 from xdapo.orchestrator.runtime import join_cluster
-from xdapo.orchestrator.task import Task
+from xdapo.orchestrator.task import TaskSetup
 from xdapo.resources.gpu import Gpu
 from xdapo.resources.hardware import assume_hardware, choose_hardware
 from xdapo.resources.placement import place
@@ -29,17 +29,17 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class OpenRun:
+class PreparedRun:
     """A run that is ready for `loop.train_run`: its folder is locked and its cluster joined."""
 
     spec: RuntimeSpec
-    task: Task
+    task: TaskSetup
     folder: RunFolder
     resume_point: ResumePoint | None  # None: the run is finished already
     resources: ExitStack  # closing it leaves the cluster and unlocks the folder
 
 
-def open_run(experiment: Experiment, accept_changes: bool, replay: bool) -> OpenRun:
+def open_run(experiment: Experiment, accept_changes: bool, replay: bool) -> PreparedRun:
     """Checks the experiment, takes its run folder, and finds where in it to go on from."""
     folder = RunFolder(experiment)
     folder.stored_config()  # a folder that cannot be used is refused before the slow checks
@@ -52,7 +52,7 @@ def open_run(experiment: Experiment, accept_changes: bool, replay: bool) -> Open
         log.info("run folder: %s", folder.path)
         # The cluster first: other nodes give up on it sooner than a large checkpoint is checked.
         resources.enter_context(join_cluster(spec))
-        resume_point = find_resume_point(
+        resume_point = prepare_resume(
             folder,
             experiment,
             Settings(experiment, task.corpus.digest, task.corpus.train),
@@ -60,12 +60,12 @@ def open_run(experiment: Experiment, accept_changes: bool, replay: bool) -> Open
             accept_changes=accept_changes,
             replay=replay,
         )
-        return OpenRun(spec, task, folder, resume_point, resources.pop_all())
+        return PreparedRun(spec, task, folder, resume_point, resources.pop_all())
 
 
 def prepare(
     experiment: Experiment, trains: bool = True, gpu: Gpu | None = None
-) -> tuple[RuntimeSpec, Task]:
+) -> tuple[RuntimeSpec, TaskSetup]:
     """Checks the machine, the data and the model against the config, and loads no weights.
 
     With `gpu`, the result describes a run on GPUs of that size elsewhere, and cannot be started.
@@ -81,7 +81,7 @@ def prepare(
         raise InputError(
             f"{model.adapter} is an adapter itself, so model.lora.export must be merged"
         )
-    task = Task(experiment, model, sources)
+    task = TaskSetup(experiment, model, sources)
     if trains:
         _log_training_notices(experiment, task)
     placement = place(experiment, hardware.gpus)
@@ -129,7 +129,7 @@ def _fit_to_memory(spec: RuntimeSpec, trains: bool) -> RuntimeSpec:
     return replace(spec, experiment=resolved, placement=place(resolved, spec.hardware.gpus))
 
 
-def _log_training_notices(experiment: Experiment, task: Task) -> None:
+def _log_training_notices(experiment: Experiment, task: TaskSetup) -> None:
     if experiment.curriculum:
         is_stated = stated_difficulties(experiment.curriculum, task.corpus.train)
         log.info("curriculum: by %s", "stated difficulty" if is_stated else "the results so far")
@@ -138,7 +138,7 @@ def _log_training_notices(experiment: Experiment, task: Task) -> None:
         log.warning("with loss.tis_cap=none, nothing corrects for the quantized rollouts")
 
 
-def _log_summary(spec: RuntimeSpec, task: Task) -> None:
+def _log_summary(spec: RuntimeSpec, task: TaskSetup) -> None:
     if spec.placement.on_ray:
         log.info("on Ray, %s", spec.placement)
     if not spec.experiment.logprobs_are_comparable:

@@ -5,7 +5,7 @@ from xdapo.data.adaptive.sampler import AdaptiveSampler, is_adaptive
 from xdapo.data.corpus import Corpus, LoadedSources, make_corpus
 from xdapo.data.prompts import Renderer
 from xdapo.data.sampler import ProblemSampler
-from xdapo.engine.protocol import Sampling
+from xdapo.engine.protocol import SamplingParams
 from xdapo.envs.agent_loop import AgentLoop, SingleTurn
 from xdapo.envs.decoding import ResponseDecoder
 from xdapo.envs.environments import DialogueEnvironment, build_environment
@@ -14,14 +14,14 @@ from xdapo.errors import InputError
 from xdapo.judge.judgers import build_judger
 from xdapo.judge.scorer import Scorer
 from xdapo.model.source import ModelSource
-from xdapo.orchestrator.driver import RolloutDriver
 from xdapo.orchestrator.evaluator import Evaluator
+from xdapo.orchestrator.rollout_runner import RolloutRunner
 from xdapo.orchestrator.samples import SampleFormatter
 from xdapo.orchestrator.sampling_params import evaluation_sampling, training_sampling
 
 
-class Task:
-    """What a run learns. It builds the sampler, the rollout driver and the evaluator."""
+class TaskSetup:
+    """Holds a run's problems, environment and judger, and builds the parts that use them."""
 
     def __init__(self, experiment: Experiment, model: ModelSource, sources: LoadedSources) -> None:
         self._experiment = experiment
@@ -45,7 +45,7 @@ class Task:
             for problem in problems:
                 self._environment.binder.check(problem)
         highest = max(int(problem.prompt.max()) for problem in problems)
-        if highest >= model.vocabulary:
+        if highest >= model.vocab_size:
             raise InputError(f"the tokenizer gives id {highest}, which {model.path} does not have")
 
     @property
@@ -66,19 +66,19 @@ class Task:
             corpus.train, experiment.sampler, experiment.seed, experiment.epochs, corpus.mixture
         )
 
-    def build_training_driver(self) -> RolloutDriver:
-        return self._driver(self._sampling, is_training=True)
+    def build_training_runner(self) -> RolloutRunner:
+        return self._runner(self._sampling, is_training=True)
 
     def build_evaluator(self) -> Evaluator:
         return Evaluator(
             self._experiment,
             self.corpus.eval_sets,
-            lambda name: self._driver(self._eval_sampling[name], is_training=False),
+            lambda name: self._runner(self._eval_sampling[name], is_training=False),
             self.sample_formatter,
         )
 
-    def _driver(self, sampling: Sampling, is_training: bool) -> RolloutDriver:
-        """Returns a driver. Only training's records experts, and penalises long responses."""
+    def _runner(self, sampling: SamplingParams, is_training: bool) -> RolloutRunner:
+        """Returns a runner. Only training's records experts, and penalises long responses."""
         experiment = self._experiment
         turn = SingleTurn(sampling, wants_routes=is_training and experiment.trainer.routing_replay)
         agent: AgentLoop = turn
@@ -97,7 +97,7 @@ class Task:
             experiment.overlong if is_training else None,
             sampling.max_tokens,
         )
-        return RolloutDriver(agent, scorer)
+        return RolloutRunner(agent, scorer)
 
     async def close(self) -> None:
         """Ends the judger's worker processes."""

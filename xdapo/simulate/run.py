@@ -19,7 +19,7 @@ from xdapo.resources.placement import Placement
 from xdapo.simulate.costs import FORWARD_FRACTION, Costs
 from xdapo.simulate.engine import Sequence, VirtualEngine
 from xdapo.simulate.workload import Response, Workload
-from xdapo.types import Fate, Finish, Group, Ids, Outcome, Problem, Rollout, Verdict
+from xdapo.types import Fate, FilterResult, FinishReason, Group, Ids, Problem, Rollout, Verdict
 
 _PROBLEM = Problem("", [], "")
 
@@ -231,9 +231,16 @@ class Simulation:
             rollouts = [
                 Rollout(0, 1.0, finish=self._finish_reason(n), verdict=v) for n, v in responses
             ]
-            if classify(Group(number, _PROBLEM, rollouts), self._experiment.filter) is Outcome.KEPT:
+            if (
+                classify(Group(number, _PROBLEM, rollouts), self._experiment.filter)
+                is FilterResult.KEPT
+            ):
                 unbiased.append(sum(length for length, _ in responses))
         return sum(self._trained) / sum(unbiased) - 1
 
-    def _finish_reason(self, length: int) -> Finish:
-        return Finish.LENGTH if length == self._experiment.sampler.max_tokens else Finish.STOP
+    def _finish_reason(self, length: int) -> FinishReason:
+        return (
+            FinishReason.LENGTH
+            if length == self._experiment.sampler.max_tokens
+            else FinishReason.STOP
+        )

@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 from transformers import GenerationConfig, PreTrainedModel
 
 from xdapo.model.lora import ADAPTER
+from xdapo.trainer.fsdp import full_tensor, full_weights
 from xdapo.trainer.parallel_dims import ParallelDims
-from xdapo.trainer.sharding import full_tensor, full_weights
-from xdapo.utils.disk import writing
+from xdapo.utils.disk import explain_write_errors
 
 
 def export_model(model: PreTrainedModel, folder: Path, dims: ParallelDims) -> None:
@@ -22,7 +22,7 @@ def export_model(model: PreTrainedModel, folder: Path, dims: ParallelDims) -> No
     # Saving validates the generation config more strictly than loading did, so it goes apart.
     generation, model.generation_config = model.generation_config, GenerationConfig()
     try:
-        with writing(folder):
+        with explain_write_errors(folder):
             model.save_pretrained(folder, state_dict=state)
             config = copy.deepcopy(model.config)
             config.dtype = torch.float32  # not that of LoRA's base, which would round its update
@@ -42,6 +42,6 @@ def export_adapter(model: PreTrainedModel, folder: Path, dims: ParallelDims) -> 
     if dims.rank == 0:
         settings, base = model.peft_config[ADAPTER], Path(model.name_or_path)
         settings.base_model_name_or_path = str(base.absolute() if base.is_dir() else base)
-        with writing(folder):
+        with explain_write_errors(folder):
             settings.save_pretrained(folder)
             save_file(state, folder / "adapter_model.safetensors", {"format": "pt"})

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
 from xdapo.config import PolicyLoss
-from xdapo.kernels.forwards import using
+from xdapo.kernels.forwards import patch_forwards
 from xdapo.kernels.selection import Kernels
 from xdapo.model.attention import PackedAttention, run_packed
 from xdapo.model.backbone import run_plain
@@ -151,7 +151,7 @@ class Policy(nn.Module):
     def _last_logits(self, kernels: Kernels, sequences: list[Ids]) -> Tensor:
         """Returns the packed path's logits after each sequence: [sequences, vocabulary]."""
         layout = lay_out(sequences)
-        with using(kernels.forwards(self.model)):
+        with patch_forwards(kernels.forwards(self.model)):
             hidden = run_packed(self.model, layout)[[int(path[-1]) for path in layout.paths]]
         head = self.model.get_output_embeddings()
         return nn.functional.linear(hidden, head.weight, head.bias)

@@ -29,15 +29,15 @@ class LocalTrainer:
             spec.hardware.dtype,
             is_abandoned=self._abandoned.is_set,
             device=spec.hardware.device,
-            settings=experiment.model,
+            model_config=experiment.model,
             logs=logs,
         )
         packs_sequences = self.worker.policy.packs_sequences
-        self._assigner = RankAssigner(experiment, spec.model.width, packs_sequences)
+        self._assigner = RankAssigner(experiment, spec.model.hidden_size, packs_sequences)
 
     async def step(self, batch: Batch) -> Metrics:
-        [microbatches] = await self._thread.run(self._assigner.assign_to_ranks, batch)
-        return step_metrics([await self._thread.run(self.worker.step, microbatches, batch.lr)])
+        [packs_by_update] = await self._thread.run(self._assigner.assign_to_ranks, batch)
+        return step_metrics([await self._thread.run(self.worker.step, packs_by_update, batch.lr)])
 
     async def has_learnt(self) -> bool:
         return await self._thread.run(lambda: self.worker.has_learnt)

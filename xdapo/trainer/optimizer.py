@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from xdapo.config import Trainer
+from xdapo.trainer.checkpoint_io import local_shard
 from xdapo.trainer.moments import Moments, MomentSpan
 from xdapo.trainer.parallel_dims import ParallelDims
-from xdapo.trainer.shards import local_shard
 
 _EPSILON = 1e-8
 

@@ -9,7 +9,7 @@ from xdapo.trainer.samples import Sample, plan_update
 from xdapo.types import Batch
 
 # One rank's packs for each update of a step. None is an update whose tokens are all masked out.
-RankMicrobatches = list[list[Pack] | None]
+PacksByUpdate = list[list[Pack] | None]
 
 _SEARCH_STEPS = 10
 
@@ -26,16 +26,16 @@ class RankAssigner:
     packs_sequences: bool  # False on the fallback
     data_parallel_size: int = 1
 
-    def assign_to_ranks(self, batch: Batch) -> list[RankMicrobatches]:
+    def assign_to_ranks(self, batch: Batch) -> list[PacksByUpdate]:
         """Returns the microbatches of each data-parallel rank."""
         # The fallback keeps whole logits for backward, so it takes one response at a time.
         pack_tokens = self.experiment.trainer.pack_tokens if self.packs_sequences else 0
-        by_rank: list[RankMicrobatches] = [[] for _ in range(self.data_parallel_size)]
-        for groups in batch.updates:
+        by_rank: list[PacksByUpdate] = [[] for _ in range(self.data_parallel_size)]
+        for groups in batch.minibatches:
             update = plan_update(groups, self.experiment)
             packs = assign_packs(update.samples, pack_tokens, len(by_rank), self.hidden_size)
-            for microbatches, rank_packs in zip(by_rank, packs, strict=True):
-                microbatches.append(rank_packs if update.tokens else None)
+            for packs_by_update, rank_packs in zip(by_rank, packs, strict=True):
+                packs_by_update.append(rank_packs if update.tokens else None)
         return by_rank
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from xdapo.algo.loss import token_loss_weights
 from xdapo.config import Experiment
-from xdapo.types import Finish, Ids, Rollout, Scored
+from xdapo.types import FinishReason, GroupAdvantages, Ids, Rollout
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Update:
     tokens: int  # unmasked, including those left out of `samples` for a zero advantage
 
 
-def plan_update(groups: list[Scored], experiment: Experiment) -> Update:
+def plan_update(groups: list[GroupAdvantages], experiment: Experiment) -> Update:
     """Chooses the responses that an update trains on, and gives each its loss weight.
 
     A response with a zero advantage counts in the weights, but is left out of the samples unless
@@ -57,7 +57,9 @@ def plan_update(groups: list[Scored], experiment: Experiment) -> Update:
     responses = []
     for group, advantages in groups:
         for (rollout, _), advantage in zip(group.verdicts(), advantages, strict=True):
-            if rollout.mask.any() and not (masks_truncated and rollout.finish is Finish.LENGTH):
+            if rollout.mask.any() and not (
+                masks_truncated and rollout.finish is FinishReason.LENGTH
+            ):
                 responses.append((group, rollout, advantage))
     if not responses:
         return Update(samples=[], tokens=0)

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +21,22 @@ from xdapo.algo.loss import LossInputs, policy_loss
 from xdapo.config import LoRA, Model, PolicyLoss, Trainer
 from xdapo.errors import RunError
 from xdapo.kernels.fallback import choose_path
-from xdapo.kernels.forwards import using
+from xdapo.kernels.forwards import patch_forwards
 from xdapo.kernels.selection import select_kernels
 from xdapo.model.backbone import decoder_layers
 from xdapo.model.lora import adapted_layers
 from xdapo.trainer.activations import checkpointing, enable_checkpointing
+from xdapo.trainer.checkpoint_io import load_shard, save_shard, shard_file
 from xdapo.trainer.export import export_adapter, export_model
 from xdapo.trainer.forward import Policy, PolicyOutput
+from xdapo.trainer.fsdp import full_weights, reshard, shard
 from xdapo.trainer.optimizer import MasterOptimizer
 from xdapo.trainer.packing import Pack
 from xdapo.trainer.parallel_dims import ParallelDims
 from xdapo.trainer.perf import FlopCounter, peak_flops, peak_memory, profiled
-from xdapo.trainer.rank_assignment import RankMicrobatches
+from xdapo.trainer.rank_assignment import PacksByUpdate
 from xdapo.trainer.reference import frozen_copy, reference_logprobs
 from xdapo.trainer.samples import Sample
-from xdapo.trainer.sharding import full_weights, reshard, shard
-from xdapo.trainer.shards import load_shard, save_shard, shard_file
 from xdapo.trainer.stats import StepStats
 from xdapo.types import Floats, Generation, Rollout
 
@@ -51,7 +52,7 @@ log = logging.getLogger(__name__)
 class TrainWorker:
     """Holds one rank's model and optimizer, and trains them on that rank's microbatches.
 
-    Given `ranks`, it shards the model with FSDP2, and every rank must then make the same calls in
+    Given `dims`, it shards the model with FSDP2, and every rank must then make the same calls in
     the same order. Without them it trains on one device.
     """
 
@@ -61,11 +62,11 @@ class TrainWorker:
         config: Trainer,
         loss: PolicyLoss,
         dtype: torch.dtype,
-        ranks: ParallelDims | None = None,
+        dims: ParallelDims | None = None,
         is_abandoned: Callable[[], bool] = lambda: False,  # ends a step at its next pack
-        device: torch.device | None = None,  # without `ranks`: where to move the model to compute
+        device: torch.device | None = None,  # without `dims`: where to move the model to compute
         *,
-        settings: Model | None = None,  # for the choice of kernels
+        model_config: Model | None = None,  # for the choice of kernels
         logs: Path | None = None,  # the folder that a profile goes to
     ) -> None:
         self.version = 0  # of the weights: the number of finished steps
@@ -74,14 +75,14 @@ class TrainWorker:
         self._config = config
         self._loss = loss
         self._dtype = dtype
-        self._ranks = ranks or ParallelDims(device or model.device)
+        self._dims = dims or ParallelDims(device or model.device)
         self._is_abandoned = is_abandoned
         self._logs = logs
         self._flops = FlopCounter(model)
         self._non_finite_in_a_row = 0
-        self._is_mid_step = False  # from a step's first update on, the weights are of no version
+        self._has_updated_this_step = False  # if so, the weights are between two versions
 
-        group = self._ranks.sequence_parallel_group
+        group = self._dims.sequence_parallel_group
         self._frozen = None  # the KL reference. Under LoRA it is the base model, and needs no copy.
         if loss.kl_coef and not adapted_layers(model):
             without_critic = loss.replace(critic=None)
@@ -92,27 +93,27 @@ class TrainWorker:
         self.policy = Policy(
             model, loss, config.pack_tokens, group, replays_routes=config.routing_replay
         )
-        if ranks:
+        if dims:
             for policy in self._policies:
-                shard(policy, ranks, dtype, config.offload)
+                shard(policy, dims, dtype, config.offload)
         self.optimizer = self._make_optimizer()
         if device:  # only now, when what is left to move is the working copy
             for policy in self._policies:
                 policy.to(device)
-        self._choose_kernels(settings or Model())
+        self._choose_kernels(model_config or Model())
         self._release_model()
         self._limit_checkpointing()
         if config.compile:
             _compile(model)
 
-    def step(self, microbatches: RankMicrobatches, lr: float) -> StepStats:
+    def step(self, packs_by_update: PacksByUpdate, lr: float) -> StepStats:
         """Makes one step's updates, and measures them."""
-        device = self._ranks.device
+        device = self._dims.device
         with _caches_emptied(device), self._using_kernels(), self._profiled():
             started = time.perf_counter()
             try:
                 self.optimizer.allocate()
-                stats = self._run_updates(microbatches, lr)
+                stats = self._run_updates(packs_by_update, lr)
             except torch.OutOfMemoryError as error:
                 raise RunError(f"{_OUT_OF_MEMORY}\n{error}") from error
             stats.seconds, stats.peak_bytes = time.perf_counter() - started, peak_memory(device)
@@ -120,9 +121,9 @@ class TrainWorker:
             stats.peak_flops = rated * self._config.sequence_parallel
         return stats
 
-    def _run_updates(self, microbatches: RankMicrobatches, lr: float) -> StepStats:
+    def _run_updates(self, packs_by_update: PacksByUpdate, lr: float) -> StepStats:
         """Computes the reference and old log-probs, then makes each update `passes` times."""
-        stats, all_packs = StepStats(), _flatten(microbatches)
+        stats, all_packs = StepStats(), _flatten(packs_by_update)
         stats.packs = sum(bool(pack.samples) for pack in all_packs)
         stats.tokens = sum(pack.tokens for pack in all_packs) * self._config.passes
         stats.flops = sum(map(self._flops.count, all_packs)) * self._config.passes
@@ -136,11 +137,11 @@ class TrainWorker:
             if self._loss.old_logprobs == "trainer" or self._loss.critic:
                 # The first update needs no such pass: it runs on the old weights anyway.
                 with torch.no_grad():
-                    for pack in _flatten(microbatches[1:]):
+                    for pack in _flatten(packs_by_update[1:]):
                         old_outputs[pack] = self.policy(self._begin_pack(pack))
             stats.forward_tokens = sum(pack.tokens for pack in [*ref_logprobs, *old_outputs])
 
-            for packs in microbatches * self._config.passes:
+            for packs in chain.from_iterable(repeat(packs_by_update, self._config.passes)):
                 if packs is None:
                     stats.skipped_updates += 1
                     continue
@@ -152,7 +153,7 @@ class TrainWorker:
         finally:
             self._release_model()
         self.version += 1
-        self._is_mid_step = False
+        self._has_updated_this_step = False
         return stats
 
     def _forward_backward(
@@ -168,12 +169,12 @@ class TrainWorker:
         if not pack.samples:  # this rank only takes part in the others' collectives
             (0 * (output.logprobs + output.values).sum()).backward()
             return
-        if not self._is_mid_step:
+        if not self._has_updated_this_step:
             old_outputs.setdefault(pack, PolicyOutput(*(tensor.detach() for tensor in output)))
         old_output = old_outputs.get(pack)
         inputs = _loss_inputs(self._loss, pack, output, old_output, ref_logprobs)
         result = policy_loss(self._loss, inputs)
-        (result.loss * self._ranks.world_size).backward()  # FSDP averages, where we need the sum
+        (result.loss * self._dims.world_size).backward()  # FSDP averages, where we need the sum
         versions = pack.per_token(lambda sample: sample.rollout.token_versions())
         is_fresh = torch.as_tensor(versions == self.version, device=output.logprobs.device)
         stats.add_pack(inputs, result, old_output.logprobs if old_output else None, is_fresh)
@@ -181,7 +182,7 @@ class TrainWorker:
     def _optimizer_step(self, lr: float) -> float:
         """Applies the accumulated gradient, unless it is not finite, and returns its norm."""
         reshard(self.policy)
-        self._is_mid_step = True
+        self._has_updated_this_step = True
         norm = self.optimizer.step(lr)
         if math.isfinite(norm):
             self._non_finite_in_a_row = 0
@@ -199,7 +200,7 @@ class TrainWorker:
 
         An empty pack becomes a dummy, since a rank with no work must still join the collectives.
         """
-        if self._ranks.any(self._is_abandoned()):
+        if self._dims.any(self._is_abandoned()):
             raise RunError("the step was abandoned")
         return pack if pack.samples else _dummy_pack()
 
@@ -213,7 +214,7 @@ class TrainWorker:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the weights to sync to the engines: gathered, in the compute dtype, and merged."""
-        return full_weights(self._model, self._dtype, self._ranks.device)
+        return full_weights(self._model, self._dtype, self._dims.device)
 
     def save(self, folder: Path, version: int) -> dict[str, Any] | None:
         """Writes this rank's shard of the weights and moments into a checkpoint's folder.
@@ -221,14 +222,14 @@ class TrainWorker:
         Returns the checksums of its `files`, and the `trainer` state that `restore` takes. If the
         weights are no longer those of `version`, it writes nothing and returns None.
         """
-        if self._is_mid_step or self.version != version:
+        if self._has_updated_this_step or self.version != version:
             return None
         files = {}
         for kind, tensors in self.optimizer.tensors().items():
-            name = shard_file(kind, self._ranks.rank)
+            name = shard_file(kind, self._dims.rank)
             files[name] = save_shard(folder / name, tensors)
         state = {
-            "ranks": self._ranks.world_size,
+            "ranks": self._dims.world_size,
             "version": version,
             "updates": self.optimizer.updates,
             "has_learnt": self.has_learnt,
@@ -242,16 +243,16 @@ class TrainWorker:
         self.has_learnt, self._non_finite_in_a_row = state["has_learnt"], state["non_finite"]
         for kind, tensors in self.optimizer.tensors().items():
             paths = [folder / shard_file(kind, rank) for rank in range(state["ranks"])]
-            load_shard(paths, tensors, self.optimizer.shapes, self._ranks)
+            load_shard(paths, tensors, self.optimizer.shapes, self._dims)
         self.optimizer.refresh_model()
 
     def export(self, folder: Path, lora: LoRA | None = None) -> None:
         """Writes the fp32 model, or only its adapter, in the Hugging Face format."""
         with self.optimizer.masters_in_model():
             if lora and lora.export == "adapter":
-                export_adapter(self._model, folder, self._ranks)
+                export_adapter(self._model, folder, self._dims)
             else:
-                export_model(self._model, folder, self._ranks)
+                export_model(self._model, folder, self._dims)
 
     @property
     def _policies(self) -> list[Policy]:
@@ -266,18 +267,23 @@ class TrainWorker:
         lr_overrides = {}
         if critic := self._loss.critic:
             lr_overrides = {name: critic.lr for name in trained if name.startswith("value_head.")}
-        return MasterOptimizer(trained, self._config, self._dtype, self._ranks, lr_overrides)
+        return MasterOptimizer(trained, self._config, self._dtype, self._dims, lr_overrides)
 
-    def _choose_kernels(self, settings: Model) -> None:
+    def _choose_kernels(self, model_config: Model) -> None:
         """Probes each policy, and gives it packing and kernels as far as they match the model."""
-        device = self._ranks.device
+        device = self._dims.device
         wanted = ["head"] if self._loss.mode != "eager" else []
         if device.type == "cpu" and not self._config.compile:
             wanted.append("cpu_layers")
-        kernels = select_kernels(self._model, settings.kernels, device, self._dtype, wanted)
+        kernels = select_kernels(self._model, model_config.kernels, device, self._dtype, wanted)
         for policy in self._policies:
             policy.packs_sequences, policy.kernels = choose_path(
-                "trainer", policy.probe, kernels, device, settings.allow_fallback, self._ranks.any
+                "trainer",
+                policy.probe,
+                kernels,
+                device,
+                model_config.allow_fallback,
+                self._dims.any,
             )
 
     def _limit_checkpointing(self) -> None:
@@ -286,7 +292,7 @@ class TrainWorker:
         if count is None or count >= len(self._checkpointed):
             return
         # On all ranks alike, since a layer that runs again repeats its collectives.
-        if self._ranks.any(self.policy.kernels.fell_back):
+        if self._dims.any(self.policy.kernels.fell_back):
             log.warning("checkpointing every layer, not %d: plain kernels need more memory", count)
         else:
             del self._checkpointed[count:]
@@ -301,17 +307,17 @@ class TrainWorker:
         forwards = {}
         for policy in self._policies:
             forwards.update(policy.kernels.forwards(policy.model))
-        return using(forwards)
+        return patch_forwards(forwards)
 
     def _profiled(self) -> AbstractContextManager[None]:
         step = self.version + 1
-        if self._logs and step == self._config.profile_step and self._ranks.rank == 0:
-            return profiled(self._logs / f"profile-step-{step}.json.gz", self._ranks.device)
+        if self._logs and step == self._config.profile_step and self._dims.rank == 0:
+            return profiled(self._logs / f"profile-step-{step}.json.gz", self._dims.device)
         return nullcontext()
 
 
-def _flatten(microbatches: RankMicrobatches) -> list[Pack]:
-    return [pack for packs in microbatches if packs is not None for pack in packs]
+def _flatten(packs_by_update: PacksByUpdate) -> list[Pack]:
+    return [pack for packs in packs_by_update if packs is not None for pack in packs]
 
 
 def _loss_inputs(

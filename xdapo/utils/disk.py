@@ -14,7 +14,7 @@ _BLOCK_BYTES = 1 << 24
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def explain_write_errors(path: Path) -> Iterator[None]:
     """Turns a failure to write inside the block into a RunError that names `path`."""
     try:
         yield
@@ -28,10 +28,10 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def sync(*paths: Path) -> None:
+def fsync(*paths: Path) -> None:
     """Flushes files, or a folder's list of names, to the disk, so that they survive a power cut."""
     for path in paths:
-        with writing(path):
+        with explain_write_errors(path):
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
@@ -45,26 +45,26 @@ def sync(*paths: Path) -> None:
 def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
     """Writes a file atomically: to a scratch file first, which is synced and renamed."""
     scratch = _scratch(path)
-    with writing(path):
+    with explain_write_errors(path):
         try:
             with scratch.open("wb") as file:
                 file.writelines(chunks)
-            sync(scratch)
+            fsync(scratch)
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
-    sync(path.parent)
+    fsync(path.parent)
 
 
 @asynccontextmanager
-async def publishing(target: Path) -> AsyncIterator[Path]:
+async def atomic_folder(target: Path) -> AsyncIterator[Path]:
     """Yields a scratch folder to fill, and then renames it atomically to `target`.
 
     If the folder is left empty, or the block raises, `target` stays as it was.
     """
     scratch = _scratch(target)
     try:
-        with writing(target):
+        with explain_write_errors(target):
             scratch.mkdir(parents=True)
         yield scratch
         await asyncio.to_thread(_publish, scratch, target)
@@ -74,11 +74,11 @@ async def publishing(target: Path) -> AsyncIterator[Path]:
 
 def _publish(scratch: Path, target: Path) -> None:
     if files := list(scratch.iterdir()):
-        sync(*files, scratch)
-        with writing(target):
+        fsync(*files, scratch)
+        with explain_write_errors(target):
             remove(target)
             scratch.rename(target)
-        sync(target.parent)
+        fsync(target.parent)
 
 
 def remove(folder: Path) -> None:

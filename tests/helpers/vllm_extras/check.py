@@ -20,15 +20,17 @@ def routes(folder):
     with own_engine(save_model(folder, "glm4_moe", **shape), records_routes=True) as engine:
         for seed in (1, 2):
             load(engine, model := make_model("glm4_moe", seed, **shape))
-            for response, routed, steps in [((), 0, 3), ((), 0, 12), ((7, 8, 9), 142, 4)]:
+            for response, routes_from, steps in [((), 0, 3), ((), 0, 12), ((7, 8, 9), 142, 4)]:
                 job = Job(
-                    replace(request(prompt, response, temperature=TEMPERATURE), routed=routed)
+                    replace(
+                        request(prompt, response, temperature=TEMPERATURE), routes_from=routes_from
+                    )
                 )
-                engine.batcher.step([job])
+                engine.scheduler.step([job])
                 while len(job.ids) < steps:
-                    engine.batcher.step([])
-                engine.batcher.clear()
-                expected = own_routes(model, [*prompt, *response, *job.ids[:-1]])[routed:]
+                    engine.scheduler.step([])
+                engine.scheduler.clear()
+                expected = own_routes(model, [*prompt, *response, *job.ids[:-1]])[routes_from:]
                 assert np.array_equal(np.sort(job.generation(0).routes), np.sort(expected))
                 assert gap(model, job) < 1e-3
 

@@ -24,7 +24,7 @@ from xdapo.checkpoint.resume_point import ResumePoint
 from xdapo.errors import RunError
 from xdapo.orchestrator.buffer.replay import ReplayBuffer
 from xdapo.orchestrator.checkpoint_manager import CheckpointManager
-from xdapo.types import Fate, Verdict
+from xdapo.types import Batch, Fate, Verdict
 
 OFTEN = ["checkpoint.every=2", "checkpoint.export_every=5", "evaluator.every=5", "data.holdout=4"]
 
@@ -112,7 +112,7 @@ class Crashing(Simulation):
             self.judged.update([key] if rollout.verdict else [])
 
     async def step(self, batch):
-        self.batches.append([group for update in batch.updates for group, _ in update])
+        self.batches.append([group for update in batch.minibatches for group, _ in update])
         return {"train/grad_norm": 1.0}
 
     async def loop(self):
@@ -169,7 +169,7 @@ class Crashing(Simulation):
             await self.pass_time(12)
             self.tempt_fate(0.2)
             metrics = await self.step(
-                batch := compute_advantages(groups, c.PolicyLoss(), 2, lr=1.0)
+                batch := Batch.split(compute_advantages(groups, c.PolicyLoss()), 2, lr=1.0)
             )
             self.engine.version += 1
             checkpoints.record_step(batch, record := producer.finish_step(), metrics)

@@ -14,7 +14,7 @@ from project import CONFIG, FATES, judge_with, lines, train, weights
 from tiny import save_model
 
 from xdapo.checkpoint import checkpoints, frames
-from xdapo.checkpoint.describe import as_json
+from xdapo.checkpoint.fingerprint import as_json
 from xdapo.checkpoint.folder import RunFolder
 from xdapo.config.loading import load_experiment
 from xdapo.engine.serving import ServingEngine
@@ -22,7 +22,7 @@ from xdapo.errors import RunError
 from xdapo.judge.scorer import Scorer
 from xdapo.orchestrator.checkpoint_manager import CheckpointManager
 from xdapo.orchestrator.loop import Orchestrator
-from xdapo.trainer import shards
+from xdapo.trainer import checkpoint_io
 from xdapo.trainer.optimizer import MasterOptimizer
 from xdapo.utils import disk
 
@@ -253,9 +253,9 @@ def test_without_the_journal_a_resume_goes_back_only_when_told_to(capsys):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (shards, "save_file"),
+        (checkpoint_io, "save_file"),
         (checkpoints, "write_atomically"),
-        (disk, "sync"),
+        (disk, "fsync"),
         (Path, "rename"),
         (CheckpointManager, "_prune"),
     ],
@@ -265,7 +265,7 @@ def test_a_save_that_fails_at_any_stage_leaves_the_one_kept_checkpoint(owner, na
         if owner is CheckpointManager or any(
             "checkpoints/.step-4" in str(item) for item in arguments
         ):
-            with disk.writing(RUN):
+            with disk.explain_write_errors(RUN):
                 raise OSError(errno.ENOSPC, "No space left on device")
         return own(*arguments)
 

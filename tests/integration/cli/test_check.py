@@ -13,7 +13,7 @@ from tiny import make_model
 from xdapo.cli import run_command
 from xdapo.config.loading import load_experiment
 from xdapo.data.overlap import near_copies
-from xdapo.engine.embedded.decoders import BatchedDecoder
+from xdapo.engine.embedded.model_runner import PagedRunner
 from xdapo.errors import InputError
 from xdapo.memory.estimate import estimate_memory
 from xdapo.model.source import ModelSource
@@ -179,7 +179,7 @@ def test_the_memory_estimate_agrees_with_a_real_model_and_cache():
     estimate = memory()
     assert estimate.parameters == sum(parameter.numel() for parameter in model.parameters())
     assert estimate.training["weights_and_optimizer"] == 16 * estimate.parameters
-    cache = BatchedDecoder(model, 256, made.max_length, 0.5, page_size=1).cache.tensor
+    cache = PagedRunner(model, 256, made.max_length, 0.5, page_size=1).cache.tensor
     assert estimate.full_cache == cache[:, :, 1:].nbytes  # all but the null page
 
 

@@ -74,8 +74,8 @@ async def generate(runtime, **options):
 
 async def test_an_engine_is_interrupted_checked_and_replaced_until_it_fails_too_often():
     def hold_the_fourth_step(actor):
-        step, pauses = actor.backend.batcher.step, iter([0, 0, 0, 3])
-        actor.backend.batcher.step = lambda jobs: time.sleep(next(pauses, 0)) or step(jobs)
+        step, pauses = actor.backend.scheduler.step, iter([0, 0, 0, 3])
+        actor.backend.scheduler.step = lambda jobs: time.sleep(next(pauses, 0)) or step(jobs)
 
     def lose_the_last_tensor(actor):
         def load(source, own=actor.backend.load):
@@ -122,7 +122,7 @@ async def test_an_engine_is_interrupted_checked_and_replaced_until_it_fails_too_
         assert (after.version, after.ids.tolist()) == (1, before.ids.tolist())
 
         await inside_engine(
-            runtime, lambda actor: setattr(actor.backend.batcher, "step", lambda _: 1 / 0)
+            runtime, lambda actor: setattr(actor.backend.scheduler, "step", lambda _: 1 / 0)
         )
         waiting = asyncio.create_task(generate(runtime, seed=1))
         broken = runtime.engine.replicas[0]

@@ -13,21 +13,21 @@ from generation import PROMPT, TOKENIZER, gaps, mixed_requests, request, run
 from tiny import ALL, EOS, FAST, VOCABULARY, ids, make_model, own_logprobs
 
 from xdapo import config as c
-from xdapo.engine.embedded import decoders, graphs
-from xdapo.engine.embedded.backend import choose_decoder
-from xdapo.engine.embedded.batcher import Batcher
-from xdapo.engine.embedded.decoders import BatchedDecoder
-from xdapo.engine.protocol import Sampling
+from xdapo.engine.embedded import graphs, runners
+from xdapo.engine.embedded.backend import choose_model_runner
+from xdapo.engine.embedded.model_runner import PagedRunner
+from xdapo.engine.embedded.scheduler import EmbeddedScheduler
+from xdapo.engine.protocol import SamplingParams
 from xdapo.engine.sampling import sample, uniform
 from xdapo.engine.serving import ServingEngine
 from xdapo.errors import RunError, StallError
-from xdapo.types import Finish, Rollout
+from xdapo.types import FinishReason, Rollout
 from xdapo.utils.threads import WorkThread
 
 
 def make_scheduler(model, max_requests=64):
-    return Batcher(
-        choose_decoder(model, c.Embedded(max_requests=max_requests), 128), TOKENIZER.decode
+    return EmbeddedScheduler(
+        choose_model_runner(model, c.Embedded(max_requests=max_requests), 128), TOKENIZER.decode
     )
 
 
@@ -44,9 +44,9 @@ async def serving(model, stall_s=60):
 def test_logprobs_are_transformers_own(name):
     model = make_model(name)
     pristine = copy.deepcopy(model)
-    decoder = choose_decoder(model, c.Embedded(max_requests=10), max_length=64)
-    assert isinstance(decoder, BatchedDecoder) == (name in FAST)
-    jobs = run(Batcher(decoder, TOKENIZER.decode), mixed_requests(), every=3)
+    runner = choose_model_runner(model, c.Embedded(max_requests=10), max_length=64)
+    assert isinstance(runner, PagedRunner) == (name in FAST)
+    jobs = run(EmbeddedScheduler(runner, TOKENIZER.decode), mixed_requests(), every=3)
     assert np.abs(gaps(pristine, jobs)).max() < 2e-4
 
 
@@ -63,14 +63,14 @@ def test_a_window_in_the_config_counts_only_if_the_model_attends_by_it(name):
 @pytest.mark.parametrize("name", FAST)
 def test_logprobs_on_cuda_are_transformers_own(name, dtype, tolerance):
     pristine = make_model(name).cuda()
-    decoder = choose_decoder(copy.deepcopy(pristine).to(dtype), c.Embedded(), max_length=64)
-    assert isinstance(decoder, BatchedDecoder)
-    jobs = run(Batcher(decoder, TOKENIZER.decode), mixed_requests(), every=3)
+    runner = choose_model_runner(copy.deepcopy(pristine).to(dtype), c.Embedded(), max_length=64)
+    assert isinstance(runner, PagedRunner)
+    jobs = run(EmbeddedScheduler(runner, TOKENIZER.decode), mixed_requests(), every=3)
     assert np.abs(gaps(pristine, jobs)).mean() < tolerance
 
 
 def test_a_model_that_needs_the_plain_path_says_why(caplog):
-    choose_decoder(make_model("qwen3_5_recurrent"), c.Embedded(), 64)
+    choose_model_runner(make_model("qwen3_5_recurrent"), c.Embedded(), 64)
     assert "one sequence at a time" in caplog.text
     assert "recurrent layers" in caplog.text
 
@@ -79,7 +79,7 @@ def test_a_model_that_returns_no_cache_is_refused():
     model = make_model("granite_scaled_logits")
     model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits))
     with pytest.raises(RunError, match="returns no cache"):
-        choose_decoder(model, c.Embedded(), 64)
+        choose_model_runner(model, c.Embedded(), 64)
 
 
 def test_greedy_decoding_is_that_of_generate():
@@ -137,14 +137,16 @@ def test_logprobs_are_taken_before_any_cut(cut):
 def test_tokens_are_drawn_with_the_right_frequencies(options, expected):
     draws = [uniform(seed, position) for seed in range(200) for position in range(100)]
     logits = torch.tensor([0.1, 0.4, 0, 0.2, 0.3]).log().expand(len(draws), 5)
-    counts = Counter(sample(logits, draws, Sampling(1, **options), may_stop=False)[0].tolist())
+    counts = Counter(
+        sample(logits, draws, SamplingParams(1, **options), may_stop=False)[0].tolist()
+    )
     assert [counts[token] / len(draws) for token in range(5)] == pytest.approx(expected, abs=0.012)
     assert set(counts) == {token for token in range(5) if expected[token]}
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_token_beside_an_overwhelming_stop_token_has_its_true_logprob(temperature):
-    sampling = Sampling(1, temperature, stop_ids=frozenset({0}))
+    sampling = SamplingParams(1, temperature, stop_ids=frozenset({0}))
     tokens, logprobs = sample(torch.tensor([[300.0, 0, -90]]), [0.5], sampling, may_stop=False)
     assert (tokens.item(), logprobs.item()) == (1, -300)
 
@@ -152,12 +154,12 @@ def test_a_token_beside_an_overwhelming_stop_token_has_its_true_logprob(temperat
 def test_any_stop_id_ends_a_response_and_is_part_of_it_even_at_the_limit():
     scheduler = make_scheduler(make_model())
     [free] = run(scheduler, [request(max_tokens=8)])
-    assert (free.finish, len(set(free.ids))) == (Finish.LENGTH, 8)
+    assert (free.finish, len(set(free.ids))) == (FinishReason.LENGTH, 8)
     for place in (2, 7):
         [job] = run(
             scheduler, [request(max_tokens=8, stop_ids=frozenset({free.ids[7], free.ids[place]}))]
         )
-        assert (job.finish, job.ids) == (Finish.STOP, free.ids[: place + 1])
+        assert (job.finish, job.ids) == (FinishReason.STOP, free.ids[: place + 1])
         assert len(job.logprobs) == place + 1
 
 
@@ -176,10 +178,10 @@ def test_a_stop_string_is_found_across_tokens_and_across_an_interruption(resumed
     def decode(tokens):
         return "".join(chr(0x100 + token) for token in tokens)
 
-    scheduler = Batcher(choose_decoder(model, c.Embedded(), 32), decode)
+    scheduler = EmbeddedScheduler(choose_model_runner(model, c.Embedded(), 32), decode)
     stops = ("never", decode(free.ids[3:6]))
     [job] = run(scheduler, [request(response=free.ids[:resumed], stop_strings=stops)])
-    assert (job.finish, job.ids) == (Finish.STOP, free.ids[resumed:6])
+    assert (job.finish, job.ids) == (FinishReason.STOP, free.ids[resumed:6])
 
 
 async def interrupted_after(engine, model, item, tokens):
@@ -216,7 +218,7 @@ async def test_a_rollout_interrupted_at_0_60_and_99_of_100_tokens_is_the_unbroke
             assert (len(rollout.ids), rollout.finish) == (total, None)
             await engine.begin_version(version)
         rollout.extend(await engine.generate(request(response=rollout.ids, max_tokens=100)))
-    assert rollout.finish is Finish.LENGTH
+    assert rollout.finish is FinishReason.LENGTH
     assert rollout.ids.tolist() == unbroken.ids.tolist()
     assert rollout.logprobs == pytest.approx(unbroken.logprobs, abs=1e-4)
     assert rollout.versions == [(1, 60), (2, 39), (3, 1)]
@@ -279,11 +281,11 @@ async def test_a_stalled_step_trips_the_watchdog():
 
 def test_a_cache_that_cannot_hold_one_request_is_an_error():
     with pytest.raises(RunError, match=r"engine\.memory_fraction"):
-        BatchedDecoder(make_model(), 4, 10**12, 0.5).add([ids(PROMPT)])
+        PagedRunner(make_model(), 4, 10**12, 0.5).add([ids(PROMPT)])
 
 
 def test_long_resumed_siblings_are_prefilled_in_passes_of_bounded_size(monkeypatch):
-    monkeypatch.setattr(decoders, "_PREFILL_TOKENS", 50)
+    monkeypatch.setattr(runners, "_PREFILL_TOKENS", 50)
     model, passes = make_model(), []
     pristine, scheduler = copy.deepcopy(model), make_scheduler(model)
     model.get_input_embeddings().register_forward_hook(lambda _, x, __: passes.append(x[0].numel()))
@@ -297,17 +299,17 @@ def test_graphed_steps_of_rounded_sizes_give_the_models_logprobs(name, monkeypat
     """A CPU has no graphs, so there a replay is the captured call again, on its own tensors."""
     monkeypatch.setattr(graphs, "capture", lambda call, _: call)
     scheduler = make_scheduler(make_model(name), max_requests=11)
-    scheduler._decoder.uses_graphs = True
+    scheduler._runner.uses_graphs = True
     jobs = run(scheduler, mixed_requests(), every=2)
     assert np.abs(gaps(make_model(name), jobs)).max() < 1e-3
-    assert not scheduler._decoder._graphs.has_failed
-    assert {6, 11} < set(scheduler._decoder._graphs._replays) <= {1, 2, 3, 4, 6, 8, 11}
+    assert not scheduler._runner._graphs.has_failed
+    assert {6, 11} < set(scheduler._runner._graphs._replays) <= {1, 2, 3, 4, 6, 8, 11}
 
 
 def test_a_graph_with_a_wrong_result_is_given_up_for_good(monkeypatch, caplog):
     monkeypatch.setattr(graphs, "capture", lambda call, _: lambda: call() + 1)
     scheduler = make_scheduler(make_model())
-    scheduler._decoder.uses_graphs = True
+    scheduler._runner.uses_graphs = True
     for _ in range(2):
         assert np.abs(gaps(make_model(), run(scheduler, mixed_requests()))).max() < 1e-4
         scheduler.clear()

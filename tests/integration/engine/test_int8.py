@@ -39,7 +39,7 @@ def test_every_load_is_quantized_afresh(name):
         weights = dict((model := make_model(name, seed)).named_parameters())
         held = engine.load(lambda *_, sent=weights: iter(sent.items()))
         assert held == [{key: checksum(weight) for key, weight in weights.items()}]
-        jobs = run(engine.batcher, mixed_requests()[:8])
+        jobs = run(engine.scheduler, mixed_requests()[:8])
         new, old = (np.abs(gaps(m, jobs)).mean() for m in (model, make_model(name, seed - 1)))
         assert 1e-3 < new < 0.1 < 0.5 < old
 

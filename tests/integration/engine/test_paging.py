@@ -13,13 +13,13 @@ from generation import TOKENIZER, gaps, mixed_requests, request, run
 from tiny import FAST, ids, make_model
 
 from xdapo import config as c
-from xdapo.engine.embedded import decoders, graphs, kv_cache
-from xdapo.engine.embedded.backend import choose_decoder
-from xdapo.engine.embedded.batcher import Batcher
-from xdapo.engine.embedded.decoders import BatchedDecoder
+from xdapo.engine.embedded import graphs, kv_cache, runners
+from xdapo.engine.embedded.backend import choose_model_runner
+from xdapo.engine.embedded.model_runner import PagedRunner
 from xdapo.engine.embedded.pages import NULL_PAGE, PageTable
+from xdapo.engine.embedded.scheduler import EmbeddedScheduler
 from xdapo.engine.job import Job
-from xdapo.engine.meter import Meter
+from xdapo.engine.step_costs import StepCostRecorder
 from xdapo.errors import RunError
 from xdapo.model.backbone import key_shape
 from xdapo.model.paged_attention import paged_attention
@@ -35,9 +35,9 @@ def paged(monkeypatch):
         layers, key = model.config.num_hidden_layers, math.prod(key_shape(model.config))
         page_bytes = 2 * layers * PAGE * key * model.dtype.itemsize
         monkeypatch.setattr(kv_cache, "_free_bytes", lambda _: (1 + pages) * page_bytes)
-        decoder = BatchedDecoder(model, 64, max_length, 1.0, page_size=PAGE, **options)
-        decoder.cache.tensor.fill_(torch.nan)
-        return Batcher(decoder, TOKENIZER.decode)
+        runner = PagedRunner(model, 64, max_length, 1.0, page_size=PAGE, **options)
+        runner.cache.tensor.fill_(torch.nan)
+        return EmbeddedScheduler(runner, TOKENIZER.decode)
 
     return make
 
@@ -70,7 +70,7 @@ def test_rows_keep_their_tokens_and_no_page_leaks_through_random_forks_and_drops
                 memory.flat[slots] = row[len(row) - len(slots) :]
             rows += new
         parents = rng.integers(len(rows), size=rng.integers(1, 30)).tolist()
-        while not table.can_advance(parents):
+        while not table.can_decode(parents):
             refusals += 1
             with pytest.raises(AssertionError):  # it refuses only what really does not fit
                 copy.deepcopy(table).advance(parents)
@@ -101,13 +101,13 @@ def test_pages_are_shared_only_after_the_same_beginning():
 
 @pytest.mark.parametrize("resumed", [0, 1])
 def test_siblings_hold_their_prompts_full_pages_once(paged, resumed, monkeypatch):
-    monkeypatch.setattr(decoders, "_PREFILL_TOKENS", 30)  # resumed, each has a pass of its own
+    monkeypatch.setattr(runners, "_PREFILL_TOKENS", 30)  # resumed, each has a pass of its own
     scheduler = paged(make_model(), 100)
     requests = [request(range(1, 23), [n] * resumed, seed=n, temperature=9.0) for n in range(6)]
     jobs = [Job(item) for item in requests]
     scheduler.step(jobs)
     scheduler.step([])
-    assert scheduler._decoder.cache.table.free == 100 - 22 // PAGE - 6
+    assert scheduler._runner.cache.table.free == 100 - 22 // PAGE - 6
     assert np.abs(gaps(make_model(), jobs)).max() < 1e-4
 
 
@@ -119,7 +119,7 @@ def test_a_long_limit_does_not_keep_short_responses_waiting(paged):
 
 
 def test_the_pool_is_no_larger_than_its_rows_can_fill(paged):
-    assert paged(make_model(), 10**6, max_length=39)._decoder.cache.table.total == 64 * 10
+    assert paged(make_model(), 10**6, max_length=39)._runner.cache.table.total == 64 * 10
 
 
 def test_the_least_cache_finishes_a_request_of_the_longest_length(paged):
@@ -134,7 +134,7 @@ def test_the_least_cache_finishes_a_request_of_the_longest_length(paged):
 def test_preemption_changes_no_token_and_no_logprob(paged, name, pages):
     roomy = run(paged(make_model(name), 1000), long_requests(), every=2)
     tight = run(paged(make_model(name), pages), long_requests(), every=2)
-    assert any(job.recomputed for job in tight) and not any(job.recomputed for job in roomy)
+    assert any(job.num_recomputed for job in tight) and not any(job.num_recomputed for job in roomy)
     assert [job.ids for job in tight] == [job.ids for job in roomy]
     assert np.abs(gaps(make_model(name), tight + roomy)).max() < 2e-4
 
@@ -142,7 +142,7 @@ def test_preemption_changes_no_token_and_no_logprob(paged, name, pages):
 def test_a_job_has_the_experts_of_every_token_read_before_during_and_after_preemption(paged):
     pristine = make_model("qwen3_moe")
     jobs = [
-        Job(replace(r, routed=len(r.prompt) + len(r.response) - 1 if len(r.response) else 0))
+        Job(replace(r, routes_from=len(r.prompt) + len(r.response) - 1 if len(r.response) else 0))
         for r in long_requests()
     ]
     interrupted = []  # what an interruption would return
@@ -152,7 +152,7 @@ def test_a_job_has_the_experts_of_every_token_read_before_during_and_after_preem
     expected = {job: own_routes(pristine, job.sequence()[:-1].tolist()) for job in jobs}
     for job, result in interrupted + [(job, job.generation(0)) for job in jobs]:
         read = len(job.request.prompt) + len(job.request.response) + len(result.ids) - 1
-        own = expected[job][job.request.routed : read]
+        own = expected[job][job.request.routes_from : read]
         assert np.array_equal(np.sort(result.routes), np.sort(own))
 
 
@@ -174,14 +174,14 @@ def test_the_latest_group_is_preempted_whole_and_only_once(paged):
 
 
 def test_the_meter_counts_a_preempted_job_as_waiting_and_its_return_as_a_prefill(paged):
-    model, passes, meter = make_model(), [], Meter()
+    model, passes, cost_recorder = make_model(), [], StepCostRecorder()
     model.get_input_embeddings().register_forward_hook(lambda _, x, __: passes.append(x[0].numel()))
     jobs = [Job(request([n + 1] * 4, seed=n, group=n, max_tokens=30)) for n in range(3)]
     for held in steps(paged(model, 18), jobs):
-        meter.add(held, 1.0)
-    assert [job.recomputed > 0 for job in jobs] == [False, False, True]
-    assert meter.was_full and meter.most_running == 3
-    _, generated, _, prefilled, _ = meter.moments[0]
+        cost_recorder.add(held, 1.0)
+    assert [job.num_recomputed > 0 for job in jobs] == [False, False, True]
+    assert cost_recorder.was_full and cost_recorder.most_running == 3
+    _, generated, _, prefilled, _ = cost_recorder.moments[0]
     assert generated == 3 * 30
     assert prefilled == sum(tokens for tokens in passes if tokens > 3)
 
@@ -189,10 +189,10 @@ def test_the_meter_counts_a_preempted_job_as_waiting_and_its_return_as_a_prefill
 def test_the_spare_rows_of_a_graph_write_to_no_rows_page(paged, monkeypatch):
     monkeypatch.setattr(graphs, "capture", lambda call, _: call)
     scheduler = paged(make_model(), 30)
-    scheduler._decoder.uses_graphs = True
+    scheduler._runner.uses_graphs = True
     assert np.abs(gaps(make_model(), run(scheduler, long_requests()))).max() < 2e-4
-    assert scheduler._decoder.cache.tensor[:, :, NULL_PAGE, 0].isfinite().all()
-    assert not scheduler._decoder._graphs.has_failed
+    assert scheduler._runner.cache.tensor[:, :, NULL_PAGE, 0].isfinite().all()
+    assert not scheduler._runner._graphs.has_failed
 
 
 def test_the_given_attention_and_layers_are_used_and_the_layers_made_again_after_a_release():
@@ -207,8 +207,8 @@ def test_the_given_attention_and_layers_are_used_and_the_layers_made_again_after
         return {model.model.norm: lambda x: calls.append("norm") or norm(x)}
 
     norm = model.model.norm.forward
-    decoder = BatchedDecoder(model, 4, 16, 1.0, attend=attend, forwards=forwards)
-    scheduler = Batcher(decoder, TOKENIZER.decode)
+    runner = PagedRunner(model, 4, 16, 1.0, attend=attend, forwards=forwards)
+    scheduler = EmbeddedScheduler(runner, TOKENIZER.decode)
     for _ in range(2):
         calls.clear()
         run(scheduler, [request(max_tokens=2)])
@@ -225,10 +225,10 @@ def test_the_engine_has_the_models_logprobs_through_the_kernel(paged, name, monk
         monkeypatch.setattr(graphs, "capture", lambda call, _: call)
         monkeypatch.setattr(kernel, "_MAX_SPLITS", 2)  # the interpreter is slow over empty ones
     scheduler = paged(model, 12, attend=kernel.paged_attention)
-    scheduler._decoder.uses_graphs = True
+    scheduler._runner.uses_graphs = True
     options = {"max_tokens": 9, "temperature": 2.0}
     jobs = run(scheduler, [request(range(1, 6), seed=n, group=n // 3, **options) for n in range(5)])
-    assert any(job.recomputed for job in jobs) and not scheduler._decoder._graphs.has_failed
+    assert any(job.num_recomputed for job in jobs) and not scheduler._runner._graphs.has_failed
     assert np.abs(gaps(make_model(name), jobs)).max() < 2e-4
 
 
@@ -238,9 +238,9 @@ def test_the_engine_has_the_models_logprobs_through_the_kernel(paged, name, monk
 def test_on_cuda_the_kernel_turns_graphs_on_for_a_dense_model(name):
     pristine, model = make_model(name).cuda(), make_model(name).cuda().bfloat16()
     plain = c.Model(kernels="plain")
-    assert not choose_decoder(model, c.Embedded(), 64, settings=plain).uses_graphs
-    decoder = choose_decoder(model, c.Embedded(), 64)
-    jobs = run(scheduler := Batcher(decoder, TOKENIZER.decode), long_requests(), every=3)
+    assert not choose_model_runner(model, c.Embedded(), 64, model_config=plain).uses_graphs
+    runner = choose_model_runner(model, c.Embedded(), 64)
+    jobs = run(scheduler := EmbeddedScheduler(runner, TOKENIZER.decode), long_requests(), every=3)
     scheduler.clear()
-    assert decoder.uses_graphs == (name != "glm4_moe")
+    assert runner.uses_graphs == (name != "glm4_moe")
     assert np.abs(gaps(pristine, jobs)).mean() < 0.1

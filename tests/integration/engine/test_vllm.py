@@ -24,7 +24,7 @@ from xdapo.engine.vllm.backend import VllmBackend
 from xdapo.engine.vllm.worker import _tied_heads
 from xdapo.model.checksum import checksum
 from xdapo.model.source import find_model
-from xdapo.types import Finish
+from xdapo.types import FinishReason
 
 pytestmark = pytest.mark.vllm
 
@@ -72,7 +72,11 @@ def test_an_interrupted_response_goes_on_within_its_limit(engine, first_part):
     load(engine, model := make_model(**SHAPE))
     first = run(engine, steps=first_part)
     rest = run(engine, response=[*first.ids[:-1], 287])  # an id that the tokenizer lacks
-    assert (first.finish, rest.finish, len(rest.ids)) == (None, Finish.LENGTH, 12 - first_part)
+    assert (first.finish, rest.finish, len(rest.ids)) == (
+        None,
+        FinishReason.LENGTH,
+        12 - first_part,
+    )
     assert max(gap(model, first), gap(model, rest)) < 1e-3
 
 
@@ -80,9 +84,9 @@ def test_prompts_that_do_not_fit_in_one_step_are_all_served(engine):
     load(engine, model := make_model(**SHAPE))
     prompts = [LONG_PROMPT[start:] for start in range(3)]
     jobs = [Job(request(prompt, temperature=TEMPERATURE)) for prompt in prompts]
-    engine.batcher.step(jobs)
+    engine.scheduler.step(jobs)
     while not all(job.finish for job in jobs):
-        engine.batcher.step([])
+        engine.scheduler.step([])
     assert max(gap(model, job) for job in jobs) < 1e-3
 
 
@@ -90,7 +94,7 @@ def test_seeds_stop_ids_stop_strings_and_min_tokens_hold(engine):
     free = run(engine, seed=5).ids
     assert free == run(engine, seed=5).ids != run(engine, seed=6).ids
     stopped = run(engine, seed=5, stop_ids=frozenset({EOS, free[4]}))
-    assert (stopped.finish, stopped.ids) == (Finish.STOP, free[: free.index(free[4]) + 1])
+    assert (stopped.finish, stopped.ids) == (FinishReason.STOP, free[: free.index(free[4]) + 1])
     assert len(run(engine, seed=5, stop_ids=frozenset(free[:5]), min_tokens=7).ids) > 7
     texts = [make_tokenizer().decode([token]) for token in free]
     place = next(n for n, text in enumerate(texts) if text.isascii() and text)

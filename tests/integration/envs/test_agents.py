@@ -18,12 +18,12 @@ from xdapo import config as c
 from xdapo.checkpoint.codec import decode_group, encode_group
 from xdapo.checkpoint.frames import frame, read_frames
 from xdapo.data.prompts import Renderer
-from xdapo.engine.protocol import Sampling
+from xdapo.engine.protocol import SamplingParams
 from xdapo.envs.agent_loop import SingleTurn
 from xdapo.envs.environments import ToolEnvironment
 from xdapo.envs.multi_turn import MultiTurn
 from xdapo.errors import InputError
-from xdapo.types import Finish, Generation, Rollout
+from xdapo.types import FinishReason, Generation, Rollout
 
 TOKENIZER = make_tokenizer()
 calculator = runpy.run_path(str(CONFIGS / "dapo_math_tools.py"))["calculator"]
@@ -63,9 +63,9 @@ class Script:
         stop = WHOLE.index(EOS, start) + 1
         end = min(stop, start + self.every, request.sampling.max_tokens)
         finish = (
-            Finish.STOP
+            FinishReason.STOP
             if end == stop
-            else Finish.LENGTH
+            else FinishReason.LENGTH
             if end == request.sampling.max_tokens
             else None
         )
@@ -77,7 +77,7 @@ class Script:
 
 def make_agent(max_tokens=999, max_turns=8):
     return MultiTurn(
-        SingleTurn(Sampling(max_tokens)),
+        SingleTurn(SamplingParams(max_tokens)),
         ToolEnvironment(c.Tools(functions=[calculator])),
         max_turns,
         Renderer(c.Data(), TOKENIZER),
@@ -94,10 +94,10 @@ async def test_sampled_ids_are_kept_and_replies_masked_through_interruptions_and
         (tmp_path / "file").write_bytes(frame(encode_group(group)))
         group = decode_group(next(read_frames(tmp_path / "file"))[0], {})
     [rollout] = group.rollouts
-    assert (rollout.ids.tolist(), rollout.finish) == (WHOLE, Finish.STOP)
+    assert (rollout.ids.tolist(), rollout.finish) == (WHOLE, FinishReason.STOP)
     assert rollout.mask.tolist() == [n % 2 == 0 for n, piece in enumerate(PIECES) for _ in piece]
     assert [turn.tolist() for turn in rollout.turns()] == PIECES[::2]
-    assert rollout.generated == rollout.mask.sum() < len(rollout.token_versions()) == len(WHOLE)
+    assert rollout.num_generated == rollout.mask.sum() < len(rollout.token_versions()) == len(WHOLE)
 
 
 async def test_the_limits_of_tokens_and_turns_hold_wherever_they_fall():
@@ -105,17 +105,19 @@ async def test_the_limits_of_tokens_and_turns_hold_wherever_they_fall():
         group = make_group([rollout := Rollout(0, 1.0)])
         while await make_agent(limit)(Script(999), group, rollout):
             pass
-        assert len(rollout.ids) <= limit and rollout.finish is Finish.LENGTH and rollout.mask[-1]
+        assert (
+            len(rollout.ids) <= limit and rollout.finish is FinishReason.LENGTH and rollout.mask[-1]
+        )
     group = make_group([rollout := Rollout(0, 1.0)])
     while await make_agent(max_turns=2)(Script(999), group, rollout):
         pass
-    assert (len(rollout.turns()), rollout.finish) == (2, Finish.STOP)
+    assert (len(rollout.turns()), rollout.finish) == (2, FinishReason.STOP)
 
 
 def test_replies_are_read_but_have_no_loss():
     rollouts = [make_rollout([5, 6, EOS], reward) for reward in (1.0, -1.0)]
     rollouts[0].add_observation("", ids([9, 10, 11]))
-    rollouts[0].extend(Generation(ids([12, EOS]), np.float32([-4, -5]), 0, Finish.STOP))
+    rollouts[0].extend(Generation(ids([12, EOS]), np.float32([-4, -5]), 0, FinishReason.STOP))
     start, groups, config = make_model(), [make_group(rollouts)], experiment()
     _, metrics, updates = take_one_step(start, config, groups)
     reference.check_updates(start, groups, config, updates, metrics)

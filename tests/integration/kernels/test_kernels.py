@@ -64,7 +64,7 @@ def test_the_fused_gradient_is_the_references(name, kernels):
     model = make_model(name).to(DEVICE)
     groups = batch(model)
     config = experiment(c.PolicyLoss(chunk_tokens=50, entropy_coef=0.1), pack_tokens=120)
-    worker, metrics, [(_, gradient)] = train(model, config, groups, settings=SETTINGS)
+    worker, metrics, [(_, gradient)] = train(model, config, groups, model_config=SETTINGS)
     assert worker.policy.kernels.names - {"cpu_layers"} == kernels
     expected, loss = expected_gradient(model, config, groups)
     assert reference.relative_error(gradient, expected) < 2e-5
@@ -88,7 +88,7 @@ def test_routing_replay_steers_the_fused_experts():
     groups, shifted = batch(model), with_shifted_routers(model)
     add_routes(groups, shifted)
     config = experiment(routing_replay=True, pack_tokens=120)
-    worker, _, [(_, gradient)] = train(model.to(DEVICE), config, groups, settings=SETTINGS)
+    worker, _, [(_, gradient)] = train(model.to(DEVICE), config, groups, model_config=SETTINGS)
     assert "experts" in worker.policy.kernels.names
     expected, _ = expected_gradient(shifted, config, groups)
     assert reference.relative_error(gradient.cpu(), expected) < 2e-5
@@ -100,7 +100,7 @@ def test_a_fused_module_that_differs_from_the_models_own_is_dropped(monkeypatch,
     monkeypatch.setitem(modules._WINDOWS, "MistralAttention", lambda module: 3)
     model = make_model("mistral_sliding").to(DEVICE)
     groups, config = batch(model), experiment(checkpointed_layers=0)
-    worker, _, [(_, gradient)] = train(model, config, groups, settings=SETTINGS)
+    worker, _, [(_, gradient)] = train(model, config, groups, model_config=SETTINGS)
     assert worker.policy.packs_sequences and not worker.policy.kernels.fuses
     assert "without fused kernels" in caplog.text and "checkpointing every layer" in caplog.text
     assert reference.relative_error(gradient, expected_gradient(model, config, groups)[0]) < 2e-5
@@ -111,7 +111,7 @@ def test_a_kernel_with_a_wrong_gradient_alone_gives_way(monkeypatch, caplog, fre
     monkeypatch.setattr(layers, "_swiglu_backward", lambda *given: backward(*given)[::-1])
     model = make_model().to(DEVICE)
     groups, config = batch(model), experiment()
-    worker, _, [(_, gradient)] = train(model, config, groups, settings=SETTINGS)
+    worker, _, [(_, gradient)] = train(model, config, groups, model_config=SETTINGS)
     assert worker.policy.kernels.names - {"cpu_layers"} == DENSE - {"swiglu"}
     assert "the swiglu kernel failed its check" in caplog.text
     assert reference.relative_error(gradient, expected_gradient(model, config, groups)[0]) < 2e-5

@@ -8,7 +8,7 @@ from training import batch, expected_gradient, experiment, make_worker, plain_va
 
 from xdapo import config as c
 from xdapo.engine.embedded import backend as embedded
-from xdapo.engine.embedded.decoders import FallbackDecoder
+from xdapo.engine.embedded.model_runner import FallbackRunner
 from xdapo.errors import InputError
 from xdapo.kernels import selection
 from xdapo.kernels.catalog import Shapes
@@ -129,7 +129,9 @@ def test_keys_of_uneven_shapes_train_packed_and_are_known_to_the_engine(name, mo
     worker, _, [(_, gradient)] = train(model, experiment(), groups)
     expected, _ = expected_gradient(make_model(name), experiment(), groups)
     assert worker.policy.packs_sequences and reference.relative_error(gradient, expected) < 1e-4
-    assert isinstance(embedded.choose_decoder(make_model(name), c.Embedded(), 64), FallbackDecoder)
+    assert isinstance(
+        embedded.choose_model_runner(make_model(name), c.Embedded(), 64), FallbackRunner
+    )
     assert "do not all have one shape" in caplog.text
     assert ModelShape.from_model(model).head_size >= 32
 

@@ -13,7 +13,7 @@ from full_size import MODELS, save_without_weights
 from project import CONFIGS, train
 
 from xdapo import config as c
-from xdapo.checkpoint.resume_point import find_resume_point
+from xdapo.checkpoint.resume_point import prepare_resume
 from xdapo.cli import run_command
 from xdapo.config.loading import load_experiment
 from xdapo.memory.estimate import estimate_memory
@@ -99,7 +99,7 @@ def gpus(monkeypatch):
     def start(*arguments, **keywords):
         raise StartedError
 
-    monkeypatch.setattr("xdapo.orchestrator.setup.find_resume_point", start)
+    monkeypatch.setattr("xdapo.orchestrator.setup.prepare_resume", start)
     monkeypatch.setattr("xdapo.orchestrator.evaluate_only.open_runtime", start)
     return install
 
@@ -335,7 +335,7 @@ def test_a_resume_on_other_gpus_sees_no_changed_setting(gpus, monkeypatch):
     experiment = load_experiment(Path("tiny.py"), overrides)
     monkeypatch.setattr("xdapo.orchestrator.setup.check_fits_memory", lambda *_, **__: None)
     monkeypatch.setattr("xdapo.orchestrator.setup.join_cluster", lambda _: nullcontext())
-    monkeypatch.setattr("xdapo.orchestrator.setup.find_resume_point", find_resume_point)
+    monkeypatch.setattr("xdapo.orchestrator.setup.prepare_resume", prepare_resume)
 
     def opened():
         run = open_run(experiment, accept_changes=False, replay=True)

@@ -14,9 +14,9 @@ from training import batch, experiment, make_worker, take_step
 from training import train as take_one_step
 
 from xdapo import config as c
-from xdapo.engine.embedded.backend import choose_decoder
-from xdapo.engine.embedded.batcher import Batcher
-from xdapo.engine.embedded.decoders import FallbackDecoder
+from xdapo.engine.embedded.backend import choose_model_runner
+from xdapo.engine.embedded.model_runner import FallbackRunner
+from xdapo.engine.embedded.scheduler import EmbeddedScheduler
 from xdapo.errors import InputError
 from xdapo.model.layout import lay_out
 from xdapo.model.routing import RouteForcer, expert_blocks
@@ -27,18 +27,18 @@ from xdapo.trainer.worker import TrainWorker
 @pytest.mark.parametrize(("name", "plain"), [*((name, False) for name in MOE), ("qwen3_moe", True)])
 def test_the_engine_returns_the_experts_of_every_token_that_it_read(name, plain):
     model, pristine = make_model(name), make_model(name)
-    decoder = (
-        FallbackDecoder(model, 9, True)
+    runner = (
+        FallbackRunner(model, 9, True)
         if plain
-        else choose_decoder(model, c.Embedded(max_requests=9), 128, True)
+        else choose_model_runner(model, c.Embedded(max_requests=9), 128, True)
     )
     requests = [
-        replace(r, routed=len(r.prompt) + len(r.response) - 1 if len(r.response) else 0)
+        replace(r, routes_from=len(r.prompt) + len(r.response) - 1 if len(r.response) else 0)
         for r in mixed_requests()
     ]
-    for job in run(Batcher(decoder, TOKENIZER.decode), requests, every=2):
+    for job in run(EmbeddedScheduler(runner, TOKENIZER.decode), requests, every=2):
         read = [*job.request.prompt.tolist(), *job.request.response.tolist(), *job.ids[:-1]]
-        expected = own_routes(pristine, read)[job.request.routed :]
+        expected = own_routes(pristine, read)[job.request.routes_from :]
         assert np.array_equal(np.sort(job.generation(0).routes), np.sort(expected))
 
 

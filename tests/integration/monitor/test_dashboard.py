@@ -20,7 +20,7 @@ from xdapo.monitor.dashboard.overview import curves, states
 from xdapo.monitor.dashboard.reader import RunReader
 from xdapo.monitor.dashboard.server import Dashboard
 from xdapo.orchestrator.setup import prepare
-from xdapo.types import Finish, Generation, Rollout
+from xdapo.types import FinishReason, Generation, Rollout
 
 
 def write(path, rows):
@@ -210,7 +210,7 @@ def test_each_version_gets_its_stretch_and_a_character_that_is_cut_goes_to_the_l
     rollout = Rollout(0, 1.0)
     tokens = ids([*spec.model.tokenizer.encode("12€345"), EOS])
     for version, part in enumerate(np.split(tokens, [3, 6, 8])):
-        finish = Finish.STOP if part[-1] == EOS else None
+        finish = FinishReason.STOP if part[-1] == EOS else None
         rollout.extend(Generation(part, np.zeros(len(part), np.float32), version, finish))
     [row] = task.sample_formatter.rows([(make_group([rollout]), rollout, "trained")])
     assert [part["text"] for part in samples.in_full(row)["stretches"]] == ["12", "€3", "45", ""]

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from project import judge_with, lines, train
 
-from xdapo.checkpoint.describe import as_json
+from xdapo.checkpoint.fingerprint import as_json
 from xdapo.config.loading import load_experiment
 from xdapo.engine.serving import ServingEngine
 from xdapo.monitor.dashboard.overview import states

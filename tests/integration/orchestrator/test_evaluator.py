@@ -13,7 +13,7 @@ from tiny import make_group, make_rollout
 
 from xdapo.cli import run_command
 from xdapo.monitor.metrics import eval_scores
-from xdapo.orchestrator.estimators import confidence_interval, majority_at_k, pass_at
+from xdapo.orchestrator.eval_stats import confidence_interval, majority_at_k, pass_at
 from xdapo.orchestrator.evaluator import score
 from xdapo.types import Verdict
 

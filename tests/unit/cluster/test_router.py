@@ -5,7 +5,7 @@ import asyncio
 from generation import request
 
 from xdapo.cluster.router import Router
-from xdapo.types import NOTHING
+from xdapo.types import EMPTY_GENERATION
 
 
 class FakeReplica:
@@ -23,7 +23,7 @@ class FakeReplica:
 
     async def interrupt(self):
         for _, result in self.orders:
-            result.set_result(NOTHING)
+            result.set_result(EMPTY_GENERATION)
 
     def groups(self):
         return [request.group for request, _ in self.orders]
@@ -40,4 +40,4 @@ async def test_groups_stay_whole_go_to_the_idlest_engine_and_wait_in_order_for_r
     router.dispatch()
     assert down.groups() == [3, 3, 4, 4]
     await router.interrupt()
-    assert await calls == [NOTHING] * len(groups)
+    assert await calls == [EMPTY_GENERATION] * len(groups)

@@ -102,8 +102,8 @@ def test_a_difficulty_that_is_missing_is_refused():
 def test_the_bonus_is_a_share_of_the_last_improvement_and_does_not_feed_itself():
     source, bonuses = sampler(1, progress_bonus=0.2, loss=c.PolicyLoss(advantage="batch")), []
     for done, reward in enumerate([0.1, 0.6, 0.6, 0.2, 0.3, 0]):
-        bonuses.append(bonus := source.draw().reset().rollouts[-1].bonus)
-        verdict = Verdict(reward + bonus, parts={"progress": bonus})
+        bonuses.append(progress_bonus := source.draw().reset().rollouts[-1].progress_bonus)
+        verdict = Verdict(reward + progress_bonus, parts={"progress": progress_bonus})
         step(source, done + 1, 1, lambda _, verdict=verdict: verdict)
     assert bonuses == pytest.approx([0, 0, 0.1, 0, 0, 0.02])
 
@@ -112,7 +112,7 @@ def test_a_judgers_own_part_named_progress_is_not_taken_for_the_bonus():
     source = sampler(1, progress_bonus=0.2, loss=c.PolicyLoss(advantage="batch"))
     step(source, 1, 1)
     step(source, 2, 1, lambda _: Verdict(0.5, parts={"progress": 0.5}))
-    assert source.draw().rollouts[0].bonus == pytest.approx(0.1)
+    assert source.draw().rollouts[0].progress_bonus == pytest.approx(0.1)
 
 
 def test_over_many_epochs_a_newly_opened_problem_is_drawn_no_more_than_the_others():

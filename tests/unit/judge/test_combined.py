@@ -10,7 +10,7 @@ from xdapo import config as c
 from xdapo.config.overrides import apply_overrides
 from xdapo.errors import InputError
 from xdapo.judge.judgers import build_judger
-from xdapo.types import Finish
+from xdapo.types import FinishReason
 
 
 def is_short(response, answer):
@@ -41,11 +41,11 @@ async def test_rewards_add_by_weight_and_the_first_judger_that_can_tell_decides(
 
 async def test_being_cut_off_or_giving_no_marker_scores_no_better_than_a_wrong_answer():
     worst = Verdict(-1.75, False, {"style": -1.0, "math": -1.0, "short": -1.0})
-    assert (await scored(WEIGHTED, "Answer: 7", Finish.LENGTH)).verdict == worst
+    assert (await scored(WEIGHTED, "Answer: 7", FinishReason.LENGTH)).verdict == worst
     unmarked = (await scored(WEIGHTED.replace(after="</think>"), "Answer: 7")).verdict
     assert (unmarked.reward, unmarked.answer) == (-1.75, "")
     assert (
-        await scored(WEIGHTED.replace(cut_off="judge"), "#### 7", Finish.LENGTH)
+        await scored(WEIGHTED.replace(cut_off="judge"), "#### 7", FinishReason.LENGTH)
     ).verdict.correct
 
 

@@ -9,13 +9,13 @@ from xdapo import config as c
 from xdapo.errors import RunError
 from xdapo.judge.judgers import build_judger
 from xdapo.judge.scorer import Scorer, overlong_penalty
-from xdapo.types import Finish
+from xdapo.types import FinishReason
 
 
 async def test_a_cut_off_response_is_wrong_unless_configured():
-    assert not (await scored(c.MathJudger(), "\\boxed{7}", Finish.LENGTH)).verdict.correct
+    assert not (await scored(c.MathJudger(), "\\boxed{7}", FinishReason.LENGTH)).verdict.correct
     assert (
-        await scored(c.MathJudger(cut_off="judge"), "\\boxed{7}", Finish.LENGTH)
+        await scored(c.MathJudger(cut_off="judge"), "\\boxed{7}", FinishReason.LENGTH)
     ).verdict.correct
 
 

@@ -8,13 +8,13 @@ import torch
 from tiny import ALL, FAST, ids, make_model
 
 from xdapo import config as c
-from xdapo.engine.embedded.decoders import BatchedDecoder
+from xdapo.engine.embedded.model_runner import PagedRunner
 from xdapo.engine.int8 import quantize_layers
 from xdapo.kernels import selection
 from xdapo.kernels.cpu import linear as cpu_linear
 from xdapo.kernels.cpu.generation import cpu_generation_forwards
 from xdapo.kernels.cpu.training import cpu_training_forwards
-from xdapo.kernels.forwards import using
+from xdapo.kernels.forwards import patch_forwards
 from xdapo.kernels.selection import Check
 from xdapo.model.backbone import decoder_layers
 from xdapo.trainer.parallel_dims import ParallelDims
@@ -52,7 +52,7 @@ def test_linear_layers_have_the_values_and_gradients_of_torchs(shape, is_frozen,
     layer.weight.requires_grad_(not is_frozen)
     inputs, results = [t for t in (x, *layer.parameters()) if t.requires_grad], []
     for forwards in (cpu_training_forwards(layer), {}):
-        with using(forwards):
+        with patch_forwards(forwards):
             output = layer(x[..., ::2]).mul_(3)  # as models do: a strided input, a change in place
         results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
     torch.testing.assert_close(*results)
@@ -68,7 +68,7 @@ def gradients_and_kept(model, forwards):
             kept[place] = tensor.numel()
         return tensor
 
-    with using(forwards):
+    with patch_forwards(forwards):
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             logits = model(torch.arange(20)[None] % 7, use_cache=False).logits
         trained = [p for p in model.parameters() if p.requires_grad]
@@ -151,11 +151,11 @@ def test_the_engines_layers_have_the_models_own_logits(name, changes, is_fused):
     assert fused_layers(model) == [is_fused] * 2
     tokens = torch.randint(100, (3, 12))
     own = copy.deepcopy(model)(tokens, use_cache=False).logits[:, -2:]
-    decoder = BatchedDecoder(model, 3, 12, 0.5)
+    runner = PagedRunner(model, 3, 12, 0.5)
     unfused = []
     model.model.layers[0].mlp.register_forward_hook(lambda *_: unfused.append(1))
-    prefilled = decoder.add([ids(row[:-1].tolist()) for row in tokens])
-    decoded = decoder.advance([0, 1, 2], tokens[:, -1].tolist())
+    prefilled = runner.prefill([ids(row[:-1].tolist()) for row in tokens])
+    decoded = runner.decode([0, 1, 2], tokens[:, -1].tolist())
     torch.testing.assert_close(torch.stack([prefilled, decoded], 1), own, rtol=1e-4, atol=1e-4)
     assert len(unfused) == (0 if is_fused else 2)
 

@@ -9,7 +9,7 @@ from xdapo.data.sampler import ProblemSampler
 from xdapo.errors import InputError
 from xdapo.orchestrator.buffer.filtering import classify
 from xdapo.orchestrator.buffer.replay import ReplayBuffer
-from xdapo.types import Finish, Generation, Outcome, Verdict
+from xdapo.types import FilterResult, FinishReason, Generation, Verdict
 
 
 def make_buffer(schedule, prompts=2, filter=None):
@@ -25,7 +25,7 @@ def write(buffer, group, finish=None):
 
 def complete(buffer, *groups, kept=True):
     for group in groups:
-        write(buffer, group, Finish.STOP)
+        write(buffer, group, FinishReason.STOP)
         for sibling, rollout in enumerate(group.rollouts):
             rollout.verdict = Verdict(0.0, kept and sibling == 0)
         buffer.add_judged(group)
@@ -134,8 +134,8 @@ def test_the_ledger_notices_a_missing_token():
 
 def test_an_all_wrong_group_with_unequal_penalties_is_filtered():
     group = make_group([make_rollout([1], reward, correct=False) for reward in (-1.0, -1.6)])
-    assert classify(group, c.DynamicSampling()) is Outcome.ALL_WRONG
-    assert classify(group, c.DynamicSampling(metric="reward")) is Outcome.KEPT
+    assert classify(group, c.DynamicSampling()) is FilterResult.ALL_WRONG
+    assert classify(group, c.DynamicSampling(metric="reward")) is FilterResult.KEPT
 
 
 def test_a_missing_filter_metric_is_an_error_and_never_falls_back_to_the_reward():
@@ -145,8 +145,8 @@ def test_a_missing_filter_metric_is_an_error_and_never_falls_back_to_the_reward(
 
 
 def test_a_cut_off_response_needs_no_reward_part():
-    whole, cut_off = make_rollout([1]), make_rollout([1], -1.0, False, finish=Finish.LENGTH)
+    whole, cut_off = make_rollout([1]), make_rollout([1], -1.0, False, finish=FinishReason.LENGTH)
     whole.verdict = Verdict(1.0, parts={"style": 0.5})
     filter = c.DynamicSampling(metric="style")
-    assert classify(make_group([whole, cut_off]), filter) is Outcome.KEPT
-    assert classify(make_group([cut_off, cut_off]), filter) is Outcome.CUT_OFF
+    assert classify(make_group([whole, cut_off]), filter) is FilterResult.KEPT
+    assert classify(make_group([cut_off, cut_off]), filter) is FilterResult.CUT_OFF

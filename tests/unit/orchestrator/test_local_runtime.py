@@ -11,6 +11,7 @@ from xdapo.orchestrator.runtime import open_runtime
 from xdapo.resources.hardware import choose_hardware
 from xdapo.resources.placement import place
 from xdapo.resources.spec import RuntimeSpec
+from xdapo.types import Batch
 
 
 async def test_an_engine_generates_from_the_weights_that_a_trainer_updates(model_dir, tmp_path):
@@ -23,7 +24,7 @@ async def test_an_engine_generates_from_the_weights_that_a_trainer_updates(model
     async with open_runtime(spec, tmp_path) as runtime:
         await runtime.start()
         before = await runtime.engine.generate(request())
-        batch = compute_advantages([group], experiment.loss, updates=1, lr=1e-2)
+        batch = Batch([compute_advantages([group], experiment.loss)], lr=1e-2)
         assert (await runtime.trainer.step(batch))["train/grad_norm"] > 0
         await runtime.sync_weights(version=1)
         after = await runtime.engine.generate(request())

@@ -18,13 +18,13 @@ from tiny import ids, make_problem
 
 from xdapo import config as c
 from xdapo.data.sampler import ProblemSampler
-from xdapo.engine.protocol import Sampling
+from xdapo.engine.protocol import SamplingParams
 from xdapo.envs.agent_loop import SingleTurn
 from xdapo.errors import RunError
 from xdapo.orchestrator.buffer.replay import ReplayBuffer
-from xdapo.orchestrator.driver import RolloutDriver
 from xdapo.orchestrator.metrics import buffer_metrics
 from xdapo.orchestrator.producer import Producer
+from xdapo.orchestrator.rollout_runner import RolloutRunner
 from xdapo.types import Generation, Verdict
 
 filters = st.none() | st.builds(
@@ -195,7 +195,9 @@ async def test_an_engine_that_keeps_failing_ends_the_run_with_its_first_cause():
 
     sampler = ProblemSampler([make_problem()], c.Sampler(), 0, None)
     buffer = ReplayBuffer(sampler, 1, c.Synchronous(), None)
-    producer = Producer(buffer, Failing(), RolloutDriver(SingleTurn(Sampling(5)), None), NO_JOURNAL)
+    producer = Producer(
+        buffer, Failing(), RolloutRunner(SingleTurn(SamplingParams(5)), None), NO_JOURNAL
+    )
     with pytest.raises(RunError, match=r"failed 3 times; first with fault 1$"):
         await producer.next_batch()
     await producer.close()

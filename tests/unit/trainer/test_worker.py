@@ -13,7 +13,7 @@ from training import batch, expected_gradient, experiment, make_worker, take_ste
 from xdapo import config as c
 from xdapo.errors import RunError
 from xdapo.trainer.parallel_dims import ParallelDims
-from xdapo.types import Finish
+from xdapo.types import FinishReason
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,9 @@ def test_bad_engine_logprobs_are_masked_out():
 
 def test_an_update_with_everything_masked_is_skipped():
     model = make_model()
-    group = make_group([make_rollout([5, 6], reward, finish=Finish.LENGTH) for reward in (1, -1)])
+    group = make_group(
+        [make_rollout([5, 6], reward, finish=FinishReason.LENGTH) for reward in (1, -1)]
+    )
     worker, metrics, _ = train(model, experiment(overlong=c.Overlong(filter=True)), [group])
     assert (metrics["train/updates"], metrics["train/skipped_updates"]) == (0, 1)
     assert metrics["train/loss"] is None

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from xdapo.cluster.weight_transfer.channel import Channel
 from xdapo.cluster.weight_transfer.shared_bucket import open_bucket, shared_bucket
-from xdapo.errors import describe
+from xdapo.errors import format_error
 from xdapo.model.checksum import Checksums, checksum
 
 
@@ -52,7 +52,7 @@ def send_weights(
                 if channel.name not in failures:
                     action(channel)
             except (OSError, RuntimeError) as error:
-                failures[channel.name] = describe(error)
+                failures[channel.name] = format_error(error)
 
     def wait_until_read() -> None:
         on_each_channel(lambda channel: channel.wait_for_signal("want", channel.stall_s))
@@ -75,9 +75,10 @@ def send_weights(
             rest = _bytes(tensor.contiguous())
             while count := min(len(rest), size - used):
                 bucket[used : used + count] = rest[:count]
-                rest, used = rest[count:], (used + count) % size
-                if not used:
+                rest, used = rest[count:], used + count
+                if used == size:
                     send_bucket()
+                    used = 0
         if used:
             send_bucket()
     return checksums, failures

@@ -71,7 +71,7 @@ class AdaptiveSampler(ProblemSampler):
             if self._temperature:
                 rollout.temperature = self._temperature.value
             if result and result.improvement > 0:
-                rollout.bonus = self._experiment.progress_bonus * result.improvement
+                rollout.progress_bonus = self._experiment.progress_bonus * result.improvement
         return group
 
     def _augmented(self, problem: Problem, number: int) -> Problem:
@@ -105,7 +105,7 @@ class AdaptiveSampler(ProblemSampler):
 
     def _record_result(self, group: Group) -> None:
         key, verdicts = group.problem.id, group.verdicts()
-        reward = fmean(verdict.reward - rollout.bonus for rollout, verdict in verdicts)
+        reward = fmean(verdict.reward - rollout.progress_bonus for rollout, verdict in verdicts)
         correct = [verdict.correct for _, verdict in verdicts if verdict.correct is not None]
         before = self._results[key].reward if key in self._results else reward
         ease = fmean(correct) if len(correct) == len(verdicts) else reward

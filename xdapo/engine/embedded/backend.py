@@ -1,6 +1,6 @@
 """The embedded engine's backend: a transformers model, its scheduler, and its weight updates.
 
-At start-up it probes the model, to choose between the batched decoder and the fallback.
+At start-up it probes the model, to choose between the paged runner and the fallback.
 """
 
 import logging
@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 
 from xdapo.config import Embedded, Model
 from xdapo.engine.backend import WeightSource
-from xdapo.engine.embedded.batcher import Batcher
-from xdapo.engine.embedded.decoders import BatchedDecoder, Decoder, FallbackDecoder
+from xdapo.engine.embedded.model_runner import FallbackRunner, ModelRunner, PagedRunner
+from xdapo.engine.embedded.scheduler import EmbeddedScheduler
 from xdapo.engine.int8 import quantize_layers
-from xdapo.engine.job import Decode
+from xdapo.engine.job import Detokenize
 from xdapo.kernels.cpu.generation import cpu_generation_forwards
 from xdapo.kernels.fallback import choose_path
 from xdapo.kernels.forwards import Forwards
@@ -37,22 +37,22 @@ class EmbeddedBackend:
         model: PreTrainedModel,
         config: Embedded,
         max_length: int,
-        decode: Decode,
+        detokenize: Detokenize,
         records_routes: bool = False,
-        settings: Model | None = None,
+        model_config: Model | None = None,
     ) -> None:
         self._model = model
-        decoder = choose_decoder(model, config, max_length, records_routes, settings)
-        self.batcher = Batcher(decoder, decode)
+        runner = choose_model_runner(model, config, max_length, records_routes, model_config)
+        self.scheduler = EmbeddedScheduler(runner, detokenize)
         self._quantized = quantize_layers(model) if config.quantization else {}
 
     def sleep(self) -> None:
-        self.batcher.clear()
+        self.scheduler.clear()
         torch.cuda.empty_cache()
 
     @torch.no_grad()
     def load(self, source: WeightSource) -> list[Checksums]:
-        self.batcher.clear()
+        self.scheduler.clear()
         weights = named_weights(self._model)
         checksums: Checksums = {}
         for name, tensor in source(0, self._model.device):
@@ -69,25 +69,25 @@ class EmbeddedBackend:
         return [checksums]
 
 
-def choose_decoder(
+def choose_model_runner(
     model: PreTrainedModel,
     config: Embedded,
     max_length: int,
     records_routes: bool = False,
-    settings: Model | None = None,
-) -> Decoder:
-    """Returns the fastest decoder that is right for this model, with the kernels that pass."""
-    settings, device = settings or Model(), model.device
+    model_config: Model | None = None,
+) -> ModelRunner:
+    """Returns the fastest runner that is right for this model, with the kernels that pass."""
+    model_config, device = model_config or Model(), model.device
 
     def forwards(kernels: Kernels) -> Forwards:
-        if kernels.fuses or settings.kernels == "plain":
+        if kernels.fuses or model_config.kernels == "plain":
             return kernels.forwards(model)
         return cpu_generation_forwards(model)
 
     def probe_with(kernels: Kernels) -> ProbeFailure | None:
         @torch.inference_mode()  # as the engine runs, or the compiler would start over there
         def last_logits(sequences: list[Ids]) -> Tensor:
-            decoder = BatchedDecoder(
+            runner = PagedRunner(
                 model,
                 max_rows=len(sequences),
                 max_length=max(map(len, sequences)),
@@ -95,16 +95,18 @@ def choose_decoder(
                 attend=kernels.decode_attention(),
                 forwards=partial(forwards, kernels),
             )
-            decoder.add([sequence[:-1] for sequence in sequences])
-            return decoder.advance(list(range(len(sequences))), [int(s[-1]) for s in sequences])
+            runner.prefill([sequence[:-1] for sequence in sequences])
+            return runner.decode(list(range(len(sequences))), [int(s[-1]) for s in sequences])
 
         return probe(model, last_logits)
 
-    kernels = select_kernels(model, settings.kernels, device, model.dtype, ["paged_attention"])
-    can_batch, kernels = choose_path("engine", probe_with, kernels, device, settings.allow_fallback)
+    kernels = select_kernels(model, model_config.kernels, device, model.dtype, ["paged_attention"])
+    can_batch, kernels = choose_path(
+        "engine", probe_with, kernels, device, model_config.allow_fallback
+    )
     if not can_batch:
-        return FallbackDecoder(model, config.max_requests, records_routes)
-    decoder = BatchedDecoder(
+        return FallbackRunner(model, config.max_requests, records_routes)
+    runner = PagedRunner(
         model,
         max_rows=config.max_requests,
         max_length=max_length,
@@ -116,7 +118,7 @@ def choose_decoder(
     # A graph cannot branch on data: on which experts run, or on the reference attention's buckets.
     is_static = "paged_attention" in kernels.names and not expert_blocks(model)
     wants_graphs = config.cuda_graphs and device.type == "cuda"
-    decoder.uses_graphs = wants_graphs and is_static
+    runner.uses_graphs = wants_graphs and is_static
     if wants_graphs and not is_static:
         log.info("no CUDA graphs: they need a dense model and the paged attention kernel")
-    return decoder
+    return runner

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xdapo.engine.embedded.pages import NULL_PAGE
-from xdapo.errors import describe
+from xdapo.errors import format_error
 
 # A decoding step: from the rows' token ids, lengths and pages to their hidden states.
 Step = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -50,7 +50,7 @@ class GraphedSteps:
                 if not (replay() - expected).norm() <= 0.02 * expected.norm():
                     raise RuntimeError("its result is not the eager step's")
             except RuntimeError as error:
-                log.warning("the engine goes on without CUDA graphs: %s", describe(error))
+                log.warning("the engine goes on without CUDA graphs: %s", format_error(error))
                 self.has_failed = True
                 return run()[:count]
             self._replays[rows] = replay

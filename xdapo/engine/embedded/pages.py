@@ -74,7 +74,7 @@ class PageTable:
         self.lengths = np.concatenate([self.lengths, [len(ids) for ids in sequences]])
         return slots
 
-    def can_advance(self, parents: Sequence[int]) -> bool:
+    def can_decode(self, parents: Sequence[int]) -> bool:
         """Returns whether there are enough pages for `advance`."""
         if len(parents) <= self.free:
             return True

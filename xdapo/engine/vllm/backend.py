@@ -11,7 +11,7 @@ import numpy as np
 from xdapo.config import VLLM
 from xdapo.engine import int8
 from xdapo.engine.backend import EngineSetup, WeightSource
-from xdapo.engine.job import Decode, Job
+from xdapo.engine.job import Detokenize, Job
 from xdapo.engine.sampling import uniform
 from xdapo.errors import InputError
 from xdapo.model.checksum import Checksums
@@ -104,7 +104,7 @@ class VllmBackend:
         self._engine = vllm.LLMEngine.from_engine_args(arguments)
         self._engine.collective_rpc("xdapo_start", args=(setup.model, setup.config.quantization))
         self._is_asleep = False
-        self.batcher = VllmScheduler(
+        self.scheduler = VllmScheduler(
             self._engine,
             model.decode,
             expert_blocks(model.skeleton()) if setup.records_routes else {},
@@ -131,7 +131,7 @@ class VllmBackend:
 
     def _drain(self) -> None:
         """Aborts all requests, and runs the batches in flight out, since they hold cache blocks."""
-        self.batcher.clear()
+        self.scheduler.clear()
         for _ in range(_DRAIN_STEPS):
             self._engine.step()
 
@@ -139,9 +139,9 @@ class VllmBackend:
 class VllmScheduler:
     """Implements `Scheduler` by passing jobs to vLLM's `LLMEngine`, which does the batching."""
 
-    def __init__(self, engine: Any, decode: Decode, expert_blocks: dict[int, Any]) -> None:
+    def __init__(self, engine: Any, detokenize: Detokenize, expert_blocks: dict[int, Any]) -> None:
         self._engine = engine
-        self._decode = decode
+        self._detokenize = detokenize
         self._sampling_params = importlib.import_module("vllm.sampling_params")
         self._jobs: dict[str, Job] = {}  # by request id
         self._expert_blocks = expert_blocks
@@ -157,7 +157,7 @@ class VllmScheduler:
             [delta] = output.outputs
             for token, logprobs in zip(delta.token_ids, delta.logprobs or (), strict=True):
                 if not job.finish:
-                    job.append(token, logprobs[token].logprob, self._decode)
+                    job.append(token, logprobs[token].logprob, self._detokenize)
             self._record_routes(job)
             if job.finish:
                 finished.append(self._jobs.pop(output.request_id))
@@ -192,7 +192,7 @@ class VllmScheduler:
             seed=int(uniform(request.seed, job.position) * 2**53),
             logprobs=0,  # the sampled token's alone
             detokenize=False,
-            routed_experts_prompt_start=request.routed or 0,
+            routed_experts_prompt_start=request.routes_from or 0,
             output_kind=self._sampling_params.RequestOutputKind.DELTA,
         )
         request_id, ids = (
@@ -202,7 +202,7 @@ class VllmScheduler:
         internal_id = self._engine.add_request(
             request_id, {"prompt_token_ids": ids.tolist()}, parameters
         )
-        if request.routed is not None:
+        if request.routes_from is not None:
             # vLLM's outputs give the experts only at the end, and an aborted request has none.
             state = self._engine.output_processor.request_states[internal_id]
             self._route_chunks[job] = state.routed_experts_chunks

@@ -8,7 +8,7 @@ from xdapo.types import Fate, Group, Rollout
 
 
 @dataclass(frozen=True)
-class Settled:
+class GroupFate:
     """A group that has left the buffer, and what became of its tokens."""
 
     group: Group
@@ -28,9 +28,9 @@ class Ledger:
         self.generated = totals["generated"]
         self._settled = {fate: totals[fate] for fate in Fate}
 
-    def settle(self, settled: Settled) -> None:
+    def settle(self, settled: GroupFate) -> None:
         for rollout in settled.group.rollouts:
-            self._settled[settled.fate_of(rollout)] += rollout.generated
+            self._settled[settled.fate_of(rollout)] += rollout.num_generated
 
     def balance(self, pending: int) -> dict[str, int]:
         """Returns the running totals, after checking that they add up to `generated`."""

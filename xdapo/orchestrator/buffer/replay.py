@@ -1,4 +1,4 @@
-"""The replay buffer and its scheduling rules, which docs/algorithm.md numbers.
+"""The replay buffer and its scheduling rules. Each group is trained on in one step only.
 
 It is synchronous code with no clock, torch or I/O, so tests drive the very code that runs.
 A group is one prompt with its sibling rollouts, and it moves like this:
@@ -20,10 +20,10 @@ from typing import Any, Protocol
 
 from xdapo.config import Colocated, Disaggregated, DynamicSampling, Synchronous
 from xdapo.errors import RunError
-from xdapo.orchestrator.buffer.acceptance import AcceptanceRate, ExhaustionDetector
 from xdapo.orchestrator.buffer.filtering import classify, diagnose
-from xdapo.orchestrator.buffer.ledger import Ledger, Settled
-from xdapo.types import Fate, Group, Outcome, Problem
+from xdapo.orchestrator.buffer.keep_rate import KeepRate, LowSignalDetector
+from xdapo.orchestrator.buffer.ledger import GroupFate, Ledger
+from xdapo.types import Fate, FilterResult, Group, Problem
 
 _MAX_POOL_STEPS = 8
 
@@ -54,8 +54,8 @@ class StepRecord:
     """The groups that were judged, and those that left the buffer, during one step."""
 
     judged: list[Group] = field(default_factory=list)
-    outcomes: Counter[Outcome] = field(default_factory=Counter)
-    settled: list[Settled] = field(default_factory=list)
+    outcomes: Counter[FilterResult] = field(default_factory=Counter)
+    settled: list[GroupFate] = field(default_factory=list)
     shortfall: str | None = None  # why dynamic sampling gave up on filling the batch
 
 
@@ -73,123 +73,121 @@ class ReplayBuffer:
         schedule: Colocated | Synchronous | Disaggregated,
         filter: DynamicSampling | None,
     ) -> None:
-        if isinstance(schedule, Synchronous):
-            schedule = Colocated(oversample=schedule.oversample, max_staleness=0)
-        elif isinstance(schedule, Disaggregated):  # the same rules, with no pause for training
-            schedule = Colocated(
-                oversample=schedule.oversample, max_staleness=schedule.max_staleness
-            )
         self.version = 0
         self.ledger = Ledger()
         self.record = StepRecord()
-        self.rate = AcceptanceRate(floor=1 / filter.max_batches if filter else 1.0)
+        self.rate = KeepRate(floor=1 / filter.max_batches if filter else 1.0)
         self._source = source
         self._prompts = prompts
-        self._schedule = schedule
+        self._oversample = schedule.oversample
+        self._max_staleness = 0 if isinstance(schedule, Synchronous) else schedule.max_staleness
+        self._partial_rollouts, self._tail_batch_size = True, None
+        if isinstance(schedule, Colocated):
+            self._partial_rollouts = schedule.partial_rollouts
+            self._tail_batch_size = schedule.tail_batch
         self._filter = filter
         # With no filter only a failing judger drops groups, and it has a limit of its own.
-        self._exhaustion = ExhaustionDetector(
+        self._low_signal = LowSignalDetector(
             window=prompts * (filter.max_batches if filter else 1), needed=prompts if filter else 0
         )
         self._open: dict[int, Group] = {}  # by number: being generated or judged
         self._ready: dict[int, Group] = {}  # by number: kept, and waiting for a batch
         self._training: list[Group] = []
-        self._reset: list[tuple[int, Group]] = []  # (version when reset, group), first in first out
-        self._tail: set[int] = set()  # the reset groups that this step trains on as a tail batch
-        # Rule 6: verdicts take effect by number, so that their timing decides nothing.
-        self._is_in_order = (
-            schedule.max_staleness == 0 and schedule.partial_rollouts and not schedule.tail_batch
+        self._retry_queue: list[tuple[int, Group]] = []  # (version when it expired, group)
+        self._tail_batch: set[int] = set()  # the expired groups that this step waits for
+        # With no staleness, the speed of judging must not change the batch.
+        self._accepts_in_draw_order = (
+            self._max_staleness == 0 and self._partial_rollouts and not self._tail_batch_size
         )
-        self._deferred: dict[int, Outcome] = {}  # of open groups whose turn has not come
+        self._deferred: dict[int, FilterResult] = {}  # of open groups whose turn has not come
         self._deferred_kept = 0
-        # The numbers of the due groups, which would be too stale after this step.
-        self._due: set[int] = set()
-        self._due_open: list[int] = []  # highest first; some may have closed since
-        self._due_ready: list[int] = []  # in order
+        # The numbers of the groups that would be too stale after this step.
+        self._last_chance: set[int] = set()
+        self._last_chance_open: list[int] = []  # highest first; some may have closed since
+        self._last_chance_ready: list[int] = []  # in order
 
     def admit(self) -> list[Group]:
-        """Returns the groups to start generating now (rule 1)."""
+        """Returns the groups to start now: enough to expect a full batch, plus oversampling."""
         admitted = []
         while group := self._next_admission():
             self._open[group.number] = group
-            self._exhaustion.admit(group.number)
+            self._low_signal.admit(group.number)
             admitted.append(group)
         return admitted
 
     def _next_admission(self) -> Group | None:
-        """Returns the next group to start, or None. Reset groups go first, unless pooled."""
-        if self._reset and self._reset[0][1].number in self._tail:
-            return self._reset.pop(0)[1]
+        """Returns the next group to start, or None. Expired ones go first, or in a tail batch."""
+        if self._retry_queue and self._retry_queue[0][1].number in self._tail_batch:
+            return self._retry_queue.pop(0)[1]
         if not self._has_room():
             return None
-        if self._reset and (self._schedule.tail_batch is None or self._source.remaining == 0):
-            return self._reset.pop(0)[1]
+        if self._retry_queue and (self._tail_batch_size is None or self._source.remaining == 0):
+            return self._retry_queue.pop(0)[1]
         return None if self._source.remaining == 0 else self._source.draw()
 
     def _has_room(self) -> bool:
         """Returns whether fewer groups are expected to be kept than the schedule aims for."""
-        schedule = self._schedule
-        if self._exhaustion.exhausted or (self._training and schedule.max_staleness == 0):
+        if self._low_signal.exhausted or (self._training and self._max_staleness == 0):
             return False
         kept = len(self._ready) + len(self._training)
-        if not schedule.partial_rollouts and kept >= self._prompts:
+        if not self._partial_rollouts and kept >= self._prompts:
             return False
         kept += self._deferred_kept
         expected = kept + self.rate.value * (len(self._open) - len(self._deferred))
-        oversample = 0 if self._tail else schedule.oversample
+        oversample = 0 if self._tail_batch else self._oversample
         target = self._prompts * (1 + oversample)
         return expected < target - 1e-9  # 10 * (1 + 0.1) is a hair above 11
 
     def add_judged(self, group: Group) -> None:
         """Takes back an open group once all of its rollouts have been judged."""
         outcome = classify(group, self._filter)
-        if not self._is_in_order:
+        if not self._accepts_in_draw_order:
             self._close(group, outcome)
             return
         self._deferred[group.number] = outcome
-        if outcome is Outcome.KEPT:
+        if outcome is FilterResult.KEPT:
             self._deferred_kept += 1
         while (first := next(iter(self._open), None)) in self._deferred:
-            if self._training or len(self._ready) == self._prompts or self._exhaustion.exhausted:
+            if self._training or len(self._ready) == self._prompts or self._low_signal.exhausted:
                 return
-            if self._deferred[first] is Outcome.KEPT:
+            if self._deferred[first] is FilterResult.KEPT:
                 self._deferred_kept -= 1
             self._close(self._open[first], self._deferred.pop(first))
 
-    def _close(self, group: Group, outcome: Outcome) -> None:
+    def _close(self, group: Group, outcome: FilterResult) -> None:
         """Makes an open group ready, or drops it, according to its outcome."""
         del self._open[group.number]
-        self._exhaustion.judge(group.number, outcome)
+        self._low_signal.record_outcome(group.number, outcome)
         self.record.judged.append(group)
         self.record.outcomes[outcome] += 1
-        if outcome is Outcome.KEPT:
+        if outcome is FilterResult.KEPT:
             self._ready[group.number] = group
-            if group.number in self._due:
-                insort(self._due_ready, group.number)
+            if group.number in self._last_chance:
+                insort(self._last_chance_ready, group.number)
         else:
-            self._settle(group, Fate.FAILED if outcome is Outcome.FAILED else Fate.FILTERED)
+            self._settle(group, Fate.FAILED if outcome is FilterResult.FAILED else Fate.FILTERED)
 
     def take_batch(self) -> list[Group] | None:
-        """Returns the groups that this step trains on (rule 2).
+        """Returns the groups that this step trains on: first those on their last chance.
 
         It returns None while the step must wait, and an empty list once the data is used up.
         """
-        exhausted = self._exhaustion.exhausted if len(self._ready) < self._prompts else None
+        exhausted = self._low_signal.exhausted if len(self._ready) < self._prompts else None
         if exhausted and self._filter and self._filter.on_exhausted == "stop":
             raise RunError(diagnose(exhausted, self._prompts))
-        drained = self._source.remaining == 0 and not self._open and not self._reset
+        drained = self._source.remaining == 0 and not self._open and not self._retry_queue
         if len(self._ready) < self._prompts and not exhausted and not drained:
             return None
         if self._must_wait():
             return None
-        numbers = sorted(self._ready, key=lambda number: (number not in self._due, number))
+        numbers = sorted(self._ready, key=lambda number: (number not in self._last_chance, number))
         batch = [self._ready[number] for number in numbers[: self._prompts]]
         if exhausted:
             self.record.shortfall = diagnose(exhausted, self._prompts)
             if not batch:
                 raise RunError(self.record.shortfall)
-        if self._exhaustion.exhausted:
-            self._exhaustion.restart()
+        if self._low_signal.exhausted:
+            self._low_signal.restart()
         self._training = [self._ready.pop(group.number) for group in batch]
         return batch
 
@@ -198,66 +196,75 @@ class ReplayBuffer:
 
         It is called at every verdict, so it must not walk through all the groups.
         """
-        if self._is_in_order:
+        if self._accepts_in_draw_order:
             return False
-        if not self._schedule.partial_rollouts or not self._ready:
+        if not self._partial_rollouts or not self._ready:
             return bool(self._open)
-        if self._schedule.tail_batch is not None:  # its groups are the first of those reset
-            is_pooled = bool(self._reset) and self._reset[0][1].number in self._tail
-            return is_pooled or not self._open.keys().isdisjoint(self._tail)
-        while self._due_open and self._due_open[-1] not in self._open:
-            self._due_open.pop()
-        return bool(self._due_open) and bisect(self._due_ready, self._due_open[-1]) < self._prompts
+        if self._tail_batch_size is not None:  # its groups are the first of those reset
+            tail_not_started = (
+                bool(self._retry_queue) and self._retry_queue[0][1].number in self._tail_batch
+            )
+            return tail_not_started or not self._open.keys().isdisjoint(self._tail_batch)
+        while self._last_chance_open and self._last_chance_open[-1] not in self._open:
+            self._last_chance_open.pop()
+        if not self._last_chance_open:
+            return False
+        # The earliest of these would be in the batch, unless earlier ones fill that already.
+        ready_ahead = bisect(self._last_chance_ready, self._last_chance_open[-1])
+        return ready_ahead < self._prompts
 
     def _begin_step(self) -> None:
-        """Decides which groups the new step must train on: its tail batch, and those now due."""
-        self._tail = self._choose_tail()
+        """Decides which groups the new step must train on: its tail batch, and the oldest."""
+        self._tail_batch = self._choose_tail()
         self._deferred_kept = 0
-        limit = self._schedule.max_staleness or math.inf  # at 0 all are due, so none goes first
+        limit = self._max_staleness or math.inf  # at 0 all are due, so none goes first
         groups = {**self._open, **self._ready}
-        self._due = {number for number, g in groups.items() if g.age(self.version) >= limit}
-        self._due_open = sorted(self._due & self._open.keys(), reverse=True)
-        self._due_ready = sorted(self._due & self._ready.keys())
+        self._last_chance = {number for number, g in groups.items() if g.age(self.version) >= limit}
+        self._last_chance_open = sorted(self._last_chance & self._open.keys(), reverse=True)
+        self._last_chance_ready = sorted(self._last_chance & self._ready.keys())
 
     def finish_step(self) -> StepRecord:
         """Marks the batch as trained, advances `version`, and returns the step's record.
 
-        Groups that are now too stale expire, and start again from nothing (rule 3).
+        Groups that are now too stale expire, and start again from nothing.
         """
         for group in self._training:
             self._settle(group, Fate.TRAINED)
         self._training = []
         self.version += 1
         for group in sorted([*self._open.values(), *self._ready.values()], key=lambda g: g.number):
-            if self._is_in_order or group.age(self.version) > self._schedule.max_staleness:
+            if self._accepts_in_draw_order or group.age(self.version) > self._max_staleness:
                 self._expire(group)
-        if self._is_in_order:
-            self._reset.sort(key=lambda item: item[1].number)
+        if self._accepts_in_draw_order:
+            self._retry_queue.sort(key=lambda item: item[1].number)
         self._begin_step()
         record, self.record = self.record, StepRecord()
-        self.rate.steps.append((record.outcomes[Outcome.KEPT], len(record.judged)))
+        self.rate.steps.append((record.outcomes[FilterResult.KEPT], len(record.judged)))
         self._source.observe(record.judged, self.version)
         return record
 
     def _expire(self, group: Group) -> None:
         for place in (self._open, self._ready, self._deferred):
             place.pop(group.number, None)
-        self._exhaustion.forget(group.number)
+        self._low_signal.forget(group.number)
         self._settle(group, Fate.EXPIRED)
-        self._reset.append((self.version, group.reset()))
+        self._retry_queue.append((self.version, group.reset()))
 
     def _choose_tail(self) -> set[int]:
         """Returns the numbers of the reset groups that make this step a tail batch, if any do."""
-        size = self._schedule.tail_batch
-        if size is None or not self._reset:
+        size = self._tail_batch_size
+        if size is None or not self._retry_queue:
             return set()
-        if len(self._reset) < size and self.version - self._reset[0][0] < _MAX_POOL_STEPS:
+        if (
+            len(self._retry_queue) < size
+            and self.version - self._retry_queue[0][0] < _MAX_POOL_STEPS
+        ):
             return set()
-        return {group.number for _, group in self._reset[: self._prompts]}
+        return {group.number for _, group in self._retry_queue[: self._prompts]}
 
     def _settle(self, group: Group, fate: Fate) -> None:
         """Records that a group leaves the buffer with this fate."""
-        settled = Settled(group, fate)
+        settled = GroupFate(group, fate)
         self.ledger.settle(settled)
         self.record.settled.append(settled)
 
@@ -266,7 +273,7 @@ class ReplayBuffer:
 
     def pending(self) -> list[Group]:
         """Returns every group that was drawn and has not left the buffer for good."""
-        reset = (group for _, group in self._reset)
+        reset = (group for _, group in self._retry_queue)
         return [*self._open.values(), *self._ready.values(), *self._training, *reset]
 
     def totals(self) -> dict[str, int]:
@@ -291,10 +298,10 @@ class ReplayBuffer:
             "source": self._source.state(),
             "open": list(self._open),
             "ready": list(self._ready),
-            "reset": [(version, group.number) for version, group in self._reset],
+            "reset": [(version, group.number) for version, group in self._retry_queue],
             "totals": self.totals(),
             "rate": list(self.rate.steps),
-            "dry_spell": self._exhaustion.state(),
+            "dry_spell": self._low_signal.state(),
         }
 
     def restore(self, state: dict[str, Any], groups: Mapping[int, Group]) -> None:
@@ -303,19 +310,21 @@ class ReplayBuffer:
         self._source.restore(state.get("source", {}))
         self._open = {number: groups[number] for number in state["open"]}
         self._ready = {number: groups[number] for number in state["ready"]}
-        self._reset = [(version, groups[number].reset()) for version, number in state["reset"]]
+        self._retry_queue = [
+            (version, groups[number].reset()) for version, number in state["reset"]
+        ]
         self._begin_step()
         self.ledger = Ledger(state["totals"])
         self.rate.steps.clear()
         self.rate.steps.extend(state["rate"])
-        self._exhaustion.restore(state["dry_spell"])
+        self._low_signal.restore(state["dry_spell"])
 
     def reopen(self, group: Group) -> None:
         """Repeats an admission that the journal recorded after the restored state."""
-        self._reset = [item for item in self._reset if item[1].number != group.number]
+        self._retry_queue = [item for item in self._retry_queue if item[1].number != group.number]
         self._source.drawn = max(self._source.drawn, group.number + 1)
         self._open[group.number] = group
-        self._exhaustion.admit(group.number)
+        self._low_signal.admit(group.number)
 
     def expire_pending(self, is_same_data: bool, keep_totals: bool) -> None:
         """Expires every pending group, for a resume or a fork whose settings changed.
@@ -324,14 +333,14 @@ class ReplayBuffer:
         """
         pending, drawn = sorted(self.pending(), key=lambda g: g.number), self._source.drawn
         for group in pending:
-            self.ledger.settle(Settled(group, Fate.EXPIRED))
-        self._open, self._ready, self._reset = {}, {}, []
+            self.ledger.settle(GroupFate(group, Fate.EXPIRED))
+        self._open, self._ready, self._retry_queue = {}, {}, []
         if is_same_data:
             for group in pending:
                 self._source.drawn = group.number
-                self._reset.append((self.version, self._source.draw(group.problem)))
+                self._retry_queue.append((self.version, self._source.draw(group.problem)))
         self._source.drawn = drawn if is_same_data else 0
         self._begin_step()
         if not keep_totals:
             self.ledger = Ledger()
-        self._exhaustion.restore({"run": [], "admitted": []})
+        self._low_signal.restore({"run": [], "admitted": []})

@@ -2,24 +2,24 @@
 
 from collections.abc import Awaitable, Callable
 
-from xdapo.engine.protocol import Generator
+from xdapo.engine.protocol import TokenGenerator
 from xdapo.envs.agent_loop import AgentLoop
 from xdapo.types import Group, Problem, Rollout
 
 Score = Callable[[Problem, Rollout], Awaitable[None]]  # sets the rollout's verdict or error
 
 
-class RolloutDriver:
+class RolloutRunner:
     """Runs an agent loop until the response ends, and then has the response scored."""
 
     def __init__(self, agent: AgentLoop, score: Score) -> None:
-        self.finished = 0  # how many responses it has seen to their verdict
+        self.num_finished = 0  # how many responses it has seen to their verdict
         self._agent = agent
         self._score = score
 
     async def run(
         self,
-        engine: Generator,
+        engine: TokenGenerator,
         group: Group,
         rollout: Rollout,
         on_progress: Callable[[], None] = lambda: None,
@@ -30,5 +30,5 @@ class RolloutDriver:
             has_next_turn = await self._agent(engine, group, rollout)
             on_progress()
         await self._score(group.problem, rollout)
-        self.finished += 1
+        self.num_finished += 1
         on_progress()

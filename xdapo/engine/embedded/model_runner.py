@@ -24,7 +24,7 @@ from xdapo.engine.embedded.kv_cache import KVCache
 from xdapo.engine.embedded.pages import Indices
 from xdapo.errors import RunError
 from xdapo.kernels.cpu.generation import cpu_generation_forwards
-from xdapo.kernels.forwards import Forwards, using
+from xdapo.kernels.forwards import Forwards, patch_forwards
 from xdapo.model.attention import PackedAttention, run_packed
 from xdapo.model.backbone import run_backbone, run_plain
 from xdapo.model.layout import lay_out
@@ -38,10 +38,10 @@ _PREFILL_TOKENS = 8192  # of one pass, unless a single sequence is longer
 _HEADROOM = 1 / 8
 
 
-class Decoder(ABC):
+class ModelRunner(ABC):
     """Runs the model's forward passes for a scheduler, and keeps the rows' KV cache.
 
-    The methods about pages default to no limit, for a decoder whose cache is not paged.
+    The methods about pages default to no limit, for a runner whose cache is not paged.
     """
 
     def __init__(self, model: PreTrainedModel, max_rows: int, records_routes: bool = False) -> None:
@@ -62,16 +62,16 @@ class Decoder(ABC):
         """Returns the pages that new requests may take, if this many will then be running."""
         return math.inf
 
-    def can_advance(self, parents: list[int]) -> bool:
-        """Returns whether it has the memory for `advance` with these parents."""
+    def can_decode(self, parents: list[int]) -> bool:
+        """Returns whether it has the memory for `decode` with these parents."""
         return True
 
     @abstractmethod
-    def add(self, sequences: list[Ids]) -> Tensor:
+    def prefill(self, sequences: list[Ids]) -> Tensor:
         """Prefills a new row for each sequence. Returns their next logits, [rows, vocabulary]."""
 
     @abstractmethod
-    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+    def decode(self, parents: list[int], tokens: list[int]) -> Tensor:
         """Decodes one token, and returns the next logits, [rows, vocabulary].
 
         The new row i is the old row `parents[i]` followed by `tokens[i]`. An old row that is named
@@ -99,7 +99,7 @@ class Decoder(ABC):
             self._routes += [routes[indices] for indices in row_tokens]
 
 
-class BatchedDecoder(Decoder):
+class PagedRunner(ModelRunner):
     """Runs all rows in one forward pass, over a paged KV cache.
 
     `forwards` builds faster forward functions for the model's modules, by default those for a CPU.
@@ -148,15 +148,15 @@ class BatchedDecoder(Decoder):
             return math.inf
         return table.free - _HEADROOM * table.total
 
-    def can_advance(self, parents: list[int]) -> bool:
-        return self.cache.table.can_advance(parents)
+    def can_decode(self, parents: list[int]) -> bool:
+        return self.cache.table.can_decode(parents)
 
     def _using_kernels(self) -> AbstractContextManager[None]:
         if self._forwards is None:
             self._forwards = self._make_forwards()
-        return using(self._forwards)
+        return patch_forwards(self._forwards)
 
-    def add(self, sequences: list[Ids]) -> Tensor:
+    def prefill(self, sequences: list[Ids]) -> Tensor:
         slots = self.cache.table.add(sequences)
         starts, room = [], 0  # the first sequence of each pass, and the tokens left in the last
         for index, sequence in enumerate(sequences):
@@ -194,7 +194,7 @@ class BatchedDecoder(Decoder):
         self._record_routes(layout.paths)
         return self._logits(hidden[[int(path[-1]) for path in layout.paths]])
 
-    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+    def decode(self, parents: list[int], tokens: list[int]) -> Tensor:
         table, device = self.cache.table, self._model.device
         self.cache.copy_pages(*table.advance(parents))
         ids = torch.tensor(tokens, device=device)
@@ -237,7 +237,7 @@ class BatchedDecoder(Decoder):
         self._cache = self._graphs = self._forwards = None
 
 
-class FallbackDecoder(Decoder):
+class FallbackRunner(ModelRunner):
     """Runs one row at a time through the model's own forward pass: slow, but always right."""
 
     def __init__(self, model: PreTrainedModel, max_rows: int, records_routes: bool = False) -> None:
@@ -251,13 +251,13 @@ class FallbackDecoder(Decoder):
             name for name, cache in caches.items() if _is_sliding_window_cache(cache)
         ]
 
-    def add(self, sequences: list[Ids]) -> Tensor:
+    def prefill(self, sequences: list[Ids]) -> Tensor:
         return torch.stack([self._append(ids.tolist(), self._new_cache()) for ids in sequences])
 
     def _new_cache(self) -> dict[str, Any]:
         return {name: DynamicCache() for name in self._sliding_caches}
 
-    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+    def decode(self, parents: list[int], tokens: list[int]) -> Tensor:
         old_caches, self._caches = self._caches, []
         # A row's last child takes over its cache, and the others copy it.
         last_child = {parent: row for row, parent in enumerate(parents)}

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from xdapo.errors import InputError
 from xdapo.trainer.parallel_dims import ParallelDims
-from xdapo.utils.disk import file_checksum, sync, writing
+from xdapo.utils.disk import explain_write_errors, file_checksum, fsync
 
 
 def shard_file(kind: str, rank: int) -> str:
@@ -29,9 +29,9 @@ def save_shard(path: Path, tensors: dict[str, Tensor]) -> int:
     It uses no collective, so one rank's failure stalls no other.
     """
     on_cpu = {name: rows.cpu().contiguous() for name, rows in tensors.items()}
-    with writing(path):
+    with explain_write_errors(path):
         save_file({name: rows for name, rows in on_cpu.items() if rows.numel()}, path)
-        sync(path)  # the launcher cannot do that for another node
+        fsync(path)  # the launcher cannot do that for another node
         return file_checksum(path)
 
 

@@ -4,12 +4,12 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any
 
-from xdapo.types import Outcome
+from xdapo.types import FilterResult
 
 _RATE_STEPS = 8
 
 
-class AcceptanceRate:
+class KeepRate:
     """Estimates the fraction of groups that dynamic sampling keeps.
 
     It is (kept + 1) / (judged + 1) over the last eight steps, and is fixed during a step.
@@ -26,7 +26,7 @@ class AcceptanceRate:
         return max(self._floor, (kept + 1) / (judged + 1))
 
 
-class ExhaustionDetector:
+class LowSignalDetector:
     """Detects `window` groups in a row of which fewer than `needed` were kept.
 
     Groups count in order of admission, not of verdict, since short responses finish first. Once
@@ -34,12 +34,12 @@ class ExhaustionDetector:
     """
 
     def __init__(self, window: int, needed: int) -> None:
-        self.exhausted: Counter[Outcome] | None = None
+        self.exhausted: Counter[FilterResult] | None = None
         self._window = window
         self._needed = needed
-        self._admitted: dict[int, Outcome | None] = {}  # by number, in order of admission
-        self._recent: deque[Outcome] = deque()
-        self._counts: Counter[Outcome] = Counter()
+        self._admitted: dict[int, FilterResult | None] = {}  # by number, in order of admission
+        self._recent: deque[FilterResult] = deque()
+        self._counts: Counter[FilterResult] = Counter()
 
     def admit(self, number: int) -> None:
         self._admitted[number] = None
@@ -49,7 +49,7 @@ class ExhaustionDetector:
         self._admitted.pop(number, None)
         self._advance()
 
-    def judge(self, number: int, outcome: Outcome) -> None:
+    def record_outcome(self, number: int, outcome: FilterResult) -> None:
         self._admitted[number] = outcome
         self._advance()
 
@@ -66,7 +66,7 @@ class ExhaustionDetector:
         self.restart()
         earlier = enumerate(state["run"], start=-len(state["run"]))  # no group has these numbers
         self._admitted = {
-            number: Outcome(name) if name else None
+            number: FilterResult(name) if name else None
             for number, name in [*earlier, *state["admitted"]]
         }
         self._advance()
@@ -82,6 +82,6 @@ class ExhaustionDetector:
             self._counts[outcome] += 1
             if len(self._recent) > self._window:
                 self._counts[self._recent.popleft()] -= 1
-            is_short = self._counts[Outcome.KEPT] < self._needed
+            is_short = self._counts[FilterResult.KEPT] < self._needed
             if len(self._recent) == self._window and is_short and not self.exhausted:
                 self.exhausted = self._counts.copy()

@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xdapo.engine.embedded.decoders import Decoder
-from xdapo.engine.job import Decode, Job
-from xdapo.engine.protocol import Sampling
+from xdapo.engine.embedded.model_runner import ModelRunner
+from xdapo.engine.job import Detokenize, Job
+from xdapo.engine.protocol import SamplingParams
 from xdapo.engine.sampling import sample, uniform
 
 _SAMPLE_ROWS = 256  # bounds the [rows, vocabulary] tensors that sampling makes
 
 
-class Batcher:
-    """The embedded engine's `Scheduler`. It maps jobs to a decoder's rows, and samples for them."""
+class EmbeddedScheduler:
+    """The embedded engine's `Scheduler`. It maps jobs to a runner's rows, and samples for them."""
 
-    def __init__(self, decoder: Decoder, decode: Decode) -> None:
-        self._decoder = decoder
-        self._decode = decode
+    def __init__(self, runner: ModelRunner, detokenize: Detokenize) -> None:
+        self._runner = runner
+        self._detokenize = detokenize
         self._waiting: defaultdict[int, list[Job]] = defaultdict(list)  # by group
         self._running: list[Job] = []
 
@@ -36,7 +36,7 @@ class Batcher:
         if self._running:
             logits.append(self._advance())
         else:
-            self._decoder.drop_rows()
+            self._runner.drop_rows()
         admitted = self._admit()
         if admitted:
             logits.append(self._prefill(admitted, first_row=sum(map(len, logits))))
@@ -49,7 +49,7 @@ class Batcher:
     def clear(self) -> None:
         self._waiting.clear()
         self._running = []
-        self._decoder.release()
+        self._runner.release()
 
     def _advance(self) -> Tensor:
         """Feeds each running job its last token. Returns the next logits, [rows, vocabulary]."""
@@ -57,13 +57,13 @@ class Batcher:
             # Jobs that shared a row and drew the same token go on sharing one.
             rows = dict.fromkeys((job.row, job.ids[-1]) for job in self._running)
             parents = [parent for parent, _ in rows]
-            if self._decoder.can_advance(parents):
+            if self._runner.can_decode(parents):
                 break
             self._preempt()
         new_rows = {row: index for index, row in enumerate(rows)}
         for job in self._running:
             job.row = new_rows[job.row, job.ids[-1]]
-        return self._decoder.advance(parents, [token for _, token in rows])
+        return self._runner.decode(parents, [token for _, token in rows])
 
     def _preempt(self) -> None:
         """Sends the latest group back to wait, or one of its jobs if no other group is running."""
@@ -86,7 +86,7 @@ class Batcher:
         admitted: list[Job] = []
         pages = 0
         for group in sorted(self._waiting):
-            jobs = self._waiting[group][: self._decoder.capacity()]
+            jobs = self._waiting[group][: self._runner.capacity()]
             running = len(self._running) + len(admitted)
             while not self._fits(jobs, running, pages):
                 if running:
@@ -102,40 +102,40 @@ class Batcher:
 
     def _fits(self, jobs: list[Job], running: int, promised_pages: int) -> bool:
         count = running + len(jobs)
-        if count > self._decoder.capacity():
+        if count > self._runner.capacity():
             return False
-        return promised_pages + self._pages_needed(jobs) <= self._decoder.page_budget(count)
+        return promised_pages + self._pages_needed(jobs) <= self._runner.page_budget(count)
 
     def _pages_needed(self, jobs: list[Job]) -> int:
         prompts = [job.request.prompt for job in jobs]
-        return self._decoder.pages_needed(prompts, [job.length for job in jobs])
+        return self._runner.pages_needed(prompts, [job.length for job in jobs])
 
     def _prefill(self, jobs: list[Job], first_row: int) -> Tensor:
         """Adds a row for each distinct sequence of these jobs, and returns the rows' logits."""
         rows: dict[bytes, int] = {}
         for job in jobs:
             job.row = first_row + rows.setdefault(job.sequence().tobytes(), len(rows))
-            job.is_preempted, job.recomputed = False, len(job.ids)
+            job.is_preempted, job.num_recomputed = False, len(job.ids)
         self._running += jobs
-        return self._decoder.add([np.frombuffer(sequence, np.int32) for sequence in rows])
+        return self._runner.prefill([np.frombuffer(sequence, np.int32) for sequence in rows])
 
     def _record_routes(self, admitted: list[Job]) -> None:
         """Gives each job that asked for them the experts of the tokens read in this step."""
-        by_row, prefilled = self._decoder.take_routes(), set(admitted)
+        by_row, prefilled = self._runner.take_routes(), set(admitted)
         if not by_row:
             return
         for job in self._running:
-            if job.request.routed is None:
+            if job.request.routes_from is None:
                 continue
             routes = by_row[job.row]
             if job in prefilled:  # it read every token, also those whose experts are known
                 # A copy, or a preempted job would keep the whole of each prefill alive.
-                routes = routes[job.request.routed + sum(map(len, job.routes)) :].copy()
+                routes = routes[job.request.routes_from + sum(map(len, job.routes)) :].copy()
             job.routes.append(routes)
 
     def _sample(self, logits: Tensor) -> None:
         """Appends a token to each running job. Jobs with the same settings are sampled together."""
-        by_settings: defaultdict[tuple[Sampling, bool], list[Job]] = defaultdict(list)
+        by_settings: defaultdict[tuple[SamplingParams, bool], list[Job]] = defaultdict(list)
         for job in self._running:
             sampling = job.request.sampling
             by_settings[sampling, job.position >= sampling.min_tokens].append(job)
@@ -148,7 +148,7 @@ class Batcher:
                 for job, token, logprob in zip(
                     jobs, tokens.tolist(), logprobs.tolist(), strict=True
                 ):
-                    job.append(token, logprob, self._decode)
+                    job.append(token, logprob, self._detokenize)
 
 
 def _select_rows(logits: Tensor, rows: list[int]) -> Tensor:
