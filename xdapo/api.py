@@ -6,7 +6,6 @@ Each imports the orchestrator only when it is called: torch takes seconds to imp
 
 import json
 import os
-from asyncio import CancelledError
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -35,6 +34,7 @@ _IN_PYTHON = {
     "DATA_PATH": "data=c.Data(train=..., eval=...)",
     "WORK_DIR": "the experiment's work_dir",
     "--accept-changes": "accept_changes=True",
+    "--samples": "samples=",
     "--no-replay": "replay=False",
 }
 
@@ -159,10 +159,10 @@ def _entry_point(experiment: Experiment) -> Iterator[None]:
     show_notices()
     try:
         yield
-    except (XdapoError, KeyboardInterrupt, CancelledError) as error:
+    except BaseException as error:
         drop_locals(error)
         for name, equivalent in _IN_PYTHON.items():
-            if name in str(error):
+            if isinstance(error, XdapoError) and name in str(error):
                 error.add_note(f"From Python, use {equivalent} in place of {name}.")
         raise
     finally:

@@ -16,6 +16,8 @@ from functools import partial
 from textwrap import dedent
 from typing import Any
 
+_LOCATION_NAMES = {"__name__", "__module__", "__file__", "__firstlineno__"}
+
 
 def as_json(value: Any) -> Any:
     """Returns the value as JSON data, with a description of each object that JSON cannot hold."""
@@ -75,15 +77,16 @@ def _behaviour(value: Callable[..., Any], seen: list[Any], legacy: bool) -> list
     seen.append(value)
     owner = getattr(value, "__self__", value)  # of a method, the object
     if inspect.isfunction(owner):
-        source = _source(owner)
+        source = _source(owner) if legacy else _lambda_source(owner) or _source(owner)
         variables = _variables_read(owner, source, legacy)
     else:
         source = _source(owner if isinstance(owner, type) else type(owner))
         variables = dict(getattr(owner, "__dict__", {}))
     found: list[Any] = [source]
+    no_settings = set() if legacy else _LOCATION_NAMES | _names_assigned(source)
     for name, item in variables.items():
-        if not legacy and name in ("__name__", "__module__", "__file__", "__firstlineno__"):
-            continue  # they say where the code is, not what it does
+        if name in no_settings:
+            continue
         if _is_constant(item):
             found.append((name, as_json(item)))
         elif (
@@ -112,6 +115,22 @@ def _variables_read(function: Any, source: str, legacy: bool) -> dict[int | str,
         if name in function.__globals__:
             variables[name] = function.__globals__[name]
     return variables
+
+
+def _names_assigned(source: str) -> set[str]:
+    """Returns the outer variables and the attributes that the code changes, such as counters."""
+    names: set[str] = set()
+    with suppress(SyntaxError):
+        for function in ast.walk(ast.parse(source)):
+            is_function = isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef)
+            if not is_function or getattr(function, "name", "").endswith("init__"):
+                continue
+            for node in ast.walk(function):
+                if isinstance(node, ast.Global | ast.Nonlocal):
+                    names.update(node.names)
+                elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                    names.add(node.attr)
+    return names
 
 
 def _global_names(scope: symtable.SymbolTable) -> Iterator[str]:
@@ -145,6 +164,22 @@ def _source(code: Any) -> str:
             nodes = [node for node in ast.walk(nodes[0]) if isinstance(node, ast.Lambda)]
         return "\n".join(map(ast.unparse, nodes))
     return source
+
+
+def _lambda_source(function: Any) -> str | None:
+    """Returns a lambda's own source, without the rest of its statement, or None for any other."""
+    code = function.__code__
+    if code.co_name != "<lambda>":
+        return None
+    ends = [(line, end) for _, line, _, end in code.co_positions() if line and end]
+    with suppress(OSError, SyntaxError, ValueError):
+        tree = ast.parse("".join(inspect.findsource(function)[0]))
+        for node in ast.walk(tree):  # of the lambdas on its line, the one that holds its code
+            if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno:
+                start = node.body.lineno, node.body.col_offset
+                if start < max(ends) <= (node.end_lineno or 0, node.end_col_offset or 0):
+                    return ast.unparse(node)
+    return None
 
 
 def _class_source(cls: type) -> str:

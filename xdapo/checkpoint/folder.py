@@ -145,6 +145,19 @@ class RunFolder:
     def write_samples(self, name: str, rows: Iterable[Record]) -> None:
         write_atomically(self.path / name, map(_line, rows))
 
+    def read_callback_state(self) -> Record | None:
+        """Returns the last `step` that the callbacks have seen, and whether one said `stop`."""
+        path = self.path / "callbacks.json"
+        return json.loads(path.read_bytes()) if path.exists() else None
+
+    def write_callback_state(self, state: Record | None) -> None:
+        path = self.path / "callbacks.json"
+        if state:
+            write_atomically(path, [_line(state)])
+        elif path.exists():
+            with explain_write_errors(path):
+                path.unlink()
+
     def export_path(self, name: str) -> Path:
         return self.path / "hf" / name
 

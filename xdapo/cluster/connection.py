@@ -24,6 +24,7 @@ _connected = threading.Lock()  # Ray allows a process one connection
 def connect(on_gpu: bool) -> Iterator[None]:
     """Connects this process to Ray for the length of the block."""
     import ray  # a run on one device never imports it
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     if ray.is_initialized() or not _connected.acquire(blocking=False):
         raise InputError(
@@ -35,11 +36,17 @@ def connect(on_gpu: bool) -> Iterator[None]:
         if address := os.environ.get("RAY_ADDRESS"):
             _check_reachable(address)
         else:
+            if not os.environ.get(OWN_HEAD) and "RAY_AUTH_TOKEN" not in os.environ:
+                # Ray admits only those who know its token, and no other machine needs this one.
+                os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+                stack.callback(os.environ.pop, "RAY_AUTH_TOKEN", None)
             address = stack.enter_context(_own_head(on_gpu))
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         if address.startswith("127.0.0.1:"):
             # What LOOPBACK_ONLY sets for a node. Ray read that on import, perhaps long ago.
             stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier cluster's
+        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
         sigterm_handler = signal.getsignal(signal.SIGTERM)
         stack.callback(ray.shutdown)
         try:
@@ -74,8 +81,6 @@ def _own_head(on_gpu: bool) -> Iterator[str]:
     options = ["--head", f"--num-cpus={usable_cores()}", f"--num-gpus={gpus}"]
     if at := os.environ.get(OWN_HEAD):
         options.append(f"--at={at}")
-    else:  # Ray admits only those who know its token, and no other machine needs this one
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     # In a session of its own, so that Ctrl-C reaches only the launcher, which still has to save.
     with subprocess.Popen(
         [sys.executable, "-m", "xdapo.cluster.node", *options],

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import threading
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,9 @@ from xdapo.config.messages import unknown_name_message
 from xdapo.errors import InputError
 from xdapo.model.lora import add_adapters, require_peft, with_adapter_merged
 from xdapo.types import Ids
+
+# While it builds a model, transformers patches its own classes and torch's default dtype.
+_building = threading.RLock()
 
 log = logging.getLogger(__name__)
 
@@ -75,20 +79,22 @@ class ModelSource:
     ) -> PreTrainedModel:
         """Returns the model in `dtype`, whatever the checkpoint holds, and with dropout off."""
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self.path,
-                config=self.config,
-                dtype=dtype,
-                trust_remote_code=self.trust_remote_code,
-                output_loading_info=True,
-            )
+            with _building:
+                model, report = AutoModelForCausalLM.from_pretrained(
+                    self.path,
+                    config=self.config,
+                    dtype=dtype,
+                    trust_remote_code=self.trust_remote_code,
+                    output_loading_info=True,
+                )
         except Exception as error:
             raise _load_error("weights", self.path, error) from None
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{self.path} lacks {len(missing)} weights, such as {missing[0]}")
         if self.adapter:
             try:
-                model = with_adapter_merged(model, self.adapter)
+                with _building:
+                    model = with_adapter_merged(model, self.adapter)
             except Exception as error:
                 raise _load_error("adapter", self.adapter, error) from None
         return model.to(device).eval()
@@ -106,13 +112,14 @@ class ModelSource:
         else:
             model = self.load_weights(device, base_dtype)
         if lora:
-            add_adapters(model, lora, seed)
+            with _building:
+                add_adapters(model, lora, seed)
         return model
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """Returns the model on the meta device, where it takes no memory."""
         try:
-            with torch.device("meta"):
+            with _building, torch.device("meta"):
                 return AutoModelForCausalLM.from_config(
                     copy.deepcopy(self.config),
                     dtype=dtype,

@@ -85,6 +85,12 @@ class Hooks:
         await self._export_evaluate_and_checkpoint(step)
         if has_replayed:
             await self._save_checkpoint()
+        called = self._folder.read_callback_state() if self._experiment.callbacks else None
+        if called and called["step"] < step:
+            await self._call_callbacks(step)
+        else:
+            self.stop_requested = called == {"step": step, "stop": True}
+            self._record_callbacks(step)
 
     async def after_step(self, step: int, settled: list[GroupFate], row: Metrics) -> None:
         """Saves the step's samples and metrics, does what is due, and calls the callbacks."""
@@ -106,7 +112,9 @@ class Hooks:
             await self._evaluate(step)
             self._write_row(self._row)
         await self._save_checkpoint()
-        return await self._export("final")
+        final = await self._export("final")
+        self._folder.write_callback_state(None)  # a stop does not hold for a longer run
+        return final
 
     async def on_abort(self, step: int, settled: list[GroupFate], trainer_is_alive: bool) -> None:
         """Saves a run that ends early: a checkpoint that spares a replay, and its model so far."""
@@ -163,6 +171,12 @@ class Hooks:
                 reason = f": {stop}" if str(stop) else ""
                 log.info("a callback ends the run after step %d%s", step, reason)
                 self.stop_requested = True
+        self._record_callbacks(step)
+
+    def _record_callbacks(self, step: int) -> None:
+        """Notes that the callbacks have seen this step, so that a resume knows what they said."""
+        state = {"step": step, "stop": self.stop_requested}
+        self._folder.write_callback_state(state if self._experiment.callbacks else None)
 
     def _write_row(self, row: Metrics) -> None:
         if row and (added := self._folder.write_row(row)):

@@ -13,6 +13,7 @@ from xdapo.engine.step_costs import fitted_costs
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.local import LocalTrainer
 from xdapo.types import Metrics
+from xdapo.utils.tasks import run_to_completion
 from xdapo.utils.threads import WorkThread
 
 _DRAIN_S = 5.0  # how long `close` waits for a computation that is still running
@@ -49,7 +50,8 @@ class LocalRuntime:
         """
         thread = WorkThread("xdapo-compute")
         try:
-            return await thread.run(cls, spec, thread, logs)
+            # Python can abort if it exits while a thread is inside torch.
+            return await run_to_completion(thread.run(cls, spec, thread, logs))
         except BaseException:
             thread.close()
             raise
@@ -75,6 +77,5 @@ class LocalRuntime:
         await self.engine.close()
 
     async def close(self) -> None:
-        # Python can abort if it exits while a thread is inside torch.
         await asyncio.wait([self._thread.run(lambda: None)], timeout=_DRAIN_S)
         self._thread.close()

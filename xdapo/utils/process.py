@@ -4,6 +4,9 @@ import gc
 import os
 import sys
 import traceback
+from contextlib import suppress
+
+_HOLD_MODELS = ("xdapo", "torch", "transformers", "peft", "asyncio", "contextlib")
 
 
 def prefer_huge_pages() -> None:
@@ -12,9 +15,15 @@ def prefer_huge_pages() -> None:
 
 
 def drop_locals(error: BaseException | None) -> None:
-    """Empties a traceback's frames. A notebook keeps its last one, and with it a run's model."""
+    """Empties a traceback's frames, but for the user's own, which they may want to debug.
+
+    A notebook keeps its last traceback, and with it would keep a run's model.
+    """
     while error:
-        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__", "").partition(".")[0] in _HOLD_MODELS:
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
         error = error.__context__
 
 

@@ -75,7 +75,8 @@ xdapo.train(loaded.replace(steps=99, callbacks=[press_stop]))
 
 
 @pytest.mark.cluster
-def test_a_notebook_trains_and_evaluates_on_ray_several_times():
+def test_a_notebook_trains_and_evaluates_on_ray_several_times(monkeypatch):
+    monkeypatch.delenv("RAY_AUTH_TOKEN")  # so each run makes its own
     set_up = """
 import asyncio, concurrent.futures, psutil, ray, xdapo
 

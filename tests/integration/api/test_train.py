@@ -16,11 +16,14 @@ from pathlib import Path
 import pytest
 import torch
 from project import CONFIG, lines, train, weights
+from tiny import make_model, make_tokenizer
 
 import xdapo
 from xdapo import config as c
 from xdapo.cli import run_command
 from xdapo.engine.serving import ServingEngine
+from xdapo.model.source import find_model
+from xdapo.orchestrator.hooks import Hooks
 from xdapo.trainer.worker import TrainWorker
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -160,11 +163,43 @@ def test_callbacks_see_each_row_can_stop_the_run_and_may_change_on_a_resume():
     )
 
 
-def test_a_callbacks_error_is_raised_as_it_is_and_loses_no_step():
-    with pytest.raises(KeyError, match="no/such"):
+def test_a_callbacks_error_is_raised_as_it_is_and_loses_no_step(models):
+    with pytest.raises(KeyError, match="no/such") as kept:
         xdapo.train(tiny(callbacks=[lambda metrics: metrics["no/such"]]))
+    gc.collect()
+    assert models[0]() is None and kept.traceback[-1].locals["metrics"]["step"] == 1
     assert state() == "failed" and Path("runs/tiny/checkpoints/step-1").exists()
-    assert steps(xdapo.train(tiny()).metrics) == [0, 1, 2, 3]
+    seen = []
+    assert steps(xdapo.train(tiny(callbacks=[seen.append])).metrics) == [0, 1, 2, 3]
+    assert steps(seen) == [1, 2, 3]
+
+
+def test_a_callbacks_stop_outlasts_a_fault_before_the_run_has_finished(monkeypatch):
+    def stop_once(metrics):
+        if metrics["step"] == 1:
+            raise xdapo.StopTraining
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Hooks, "on_finish", lambda *_: 1 / 0)
+        xdapo.train(tiny(callbacks=[stop_once]))
+    assert steps(xdapo.train(tiny(callbacks=[stop_once])).metrics) == [0, 1]
+
+
+def test_an_async_judger_runs_on_the_main_thread_as_signal_alarm_needs():
+    async def reward(response, answer):
+        signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
+        return response[:1] in tuple("01234")
+
+    assert xdapo.train(tiny("steps=1", judger=reward)).metrics[1]["rollout/judger_errors"] == 0
+
+
+def test_threads_load_tied_models_at_once():
+    make_model().save_pretrained("tied")
+    make_tokenizer().save_pretrained("tied")
+    source = find_model(c.Model(path="tied"))
+    with ThreadPoolExecutor(4) as pool:
+        for model in pool.map(source.load_weights, [torch.device("cpu")] * 40):
+            assert model.lm_head.weight is model.get_input_embeddings().weight
 
 
 def test_ctrl_c_saves_the_run_and_frees_the_model(models):

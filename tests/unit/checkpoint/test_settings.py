@@ -248,3 +248,29 @@ def judge(response, answer): return 1
 """
     assert define(source, "config").text == define(source, "notebook").text
     assert define(source, "config").text != define(source.replace("n 1", "n 2"), "config").text
+
+
+COUNTERS = {
+    "global": "calls = 0\ndef judge(r, a):\n    global calls\n    calls = calls + 1\n",
+    "attribute": """
+class Judge:
+    def __init__(self): self.calls = 0
+    def __call__(self, r, a): self.calls += 1
+judge = Judge()
+""",
+}
+
+
+@pytest.mark.parametrize("source", COUNTERS.values(), ids=COUNTERS)
+def test_a_counter_that_a_judger_keeps_is_no_setting(define, source):
+    assert define(source, "script").text == define(f"{source}judge('', '')", "script").text
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_lambda_is_told_from_the_rest_of_its_line(define, place):
+    def stored(body="len(r)", before="0", after="0"):
+        line = f"_, judge, _ = (lambda: {before}), (lambda r, a: {body}), (lambda: {after})\n"
+        return define(line, place).text
+
+    assert stored() == stored(before="100") == stored(after="1")
+    assert len({stored(body) for body in ("len(r)", "1", "2", "r and a", "r or a")}) == 5

@@ -48,8 +48,7 @@ def test_a_second_ctrl_c_returns_at_once_while_the_clean_up_goes_on():
     release, cleaned = threading.Event(), threading.Event()
 
     async def slowly():
-        await asyncio.sleep(0.05)
-        os.kill(os.getpid(), signal.SIGINT)
+        asyncio.get_running_loop().call_later(0.05, os.kill, os.getpid(), signal.SIGINT)
         await asyncio.to_thread(release.wait)
         cleaned.set()
 
