@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers, runners
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import (
     AutoConfig,
@@ -72,7 +72,7 @@ def save_with_tokenizer(model: PreTrainedModel, folder: Path) -> None:
     tokens = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = runners.ByteLevel()
+    backend.decoder = decoders.ByteLevel()
     PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<eos>", chat_template=_CHAT_TEMPLATE
     ).save_pretrained(folder)

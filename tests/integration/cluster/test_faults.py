@@ -142,7 +142,7 @@ async def test_an_engine_is_interrupted_checked_and_replaced_until_it_fails_too_
         await runtime.trainer.ranks[0].call("__ray_call__", hang)
         with pytest.raises(TrainerLostError, match="rank 0 failed with StallError: no progress"):
             await runtime.trainer.logprobs(Pack())
-        assert "rank_host.py" in Path("logs/rank-0.log").read_text()
+        assert "trainer_actor.py" in Path("logs/rank-0.log").read_text()
 
 
 async def test_two_jobs_get_their_own_gpus_and_a_third_is_told_what_is_missing(monkeypatch):

@@ -13,7 +13,7 @@ from generation import PROMPT, TOKENIZER, gaps, mixed_requests, request, run
 from tiny import ALL, EOS, FAST, VOCABULARY, ids, make_model, own_logprobs
 
 from xdapo import config as c
-from xdapo.engine.embedded import graphs, runners
+from xdapo.engine.embedded import graphs, model_runner
 from xdapo.engine.embedded.backend import choose_model_runner
 from xdapo.engine.embedded.model_runner import PagedRunner
 from xdapo.engine.embedded.scheduler import EmbeddedScheduler
@@ -281,11 +281,11 @@ async def test_a_stalled_step_trips_the_watchdog():
 
 def test_a_cache_that_cannot_hold_one_request_is_an_error():
     with pytest.raises(RunError, match=r"engine\.memory_fraction"):
-        PagedRunner(make_model(), 4, 10**12, 0.5).add([ids(PROMPT)])
+        PagedRunner(make_model(), 4, 10**12, 0.5).prefill([ids(PROMPT)])
 
 
 def test_long_resumed_siblings_are_prefilled_in_passes_of_bounded_size(monkeypatch):
-    monkeypatch.setattr(runners, "_PREFILL_TOKENS", 50)
+    monkeypatch.setattr(model_runner, "_PREFILL_TOKENS", 50)
     model, passes = make_model(), []
     pristine, scheduler = copy.deepcopy(model), make_scheduler(model)
     model.get_input_embeddings().register_forward_hook(lambda _, x, __: passes.append(x[0].numel()))

@@ -13,7 +13,7 @@ from generation import TOKENIZER, gaps, mixed_requests, request, run
 from tiny import FAST, ids, make_model
 
 from xdapo import config as c
-from xdapo.engine.embedded import graphs, kv_cache, runners
+from xdapo.engine.embedded import graphs, kv_cache, model_runner
 from xdapo.engine.embedded.backend import choose_model_runner
 from xdapo.engine.embedded.model_runner import PagedRunner
 from xdapo.engine.embedded.pages import NULL_PAGE, PageTable
@@ -101,7 +101,7 @@ def test_pages_are_shared_only_after_the_same_beginning():
 
 @pytest.mark.parametrize("resumed", [0, 1])
 def test_siblings_hold_their_prompts_full_pages_once(paged, resumed, monkeypatch):
-    monkeypatch.setattr(runners, "_PREFILL_TOKENS", 30)  # resumed, each has a pass of its own
+    monkeypatch.setattr(model_runner, "_PREFILL_TOKENS", 30)  # resumed, each has a pass of its own
     scheduler = paged(make_model(), 100)
     requests = [request(range(1, 23), [n] * resumed, seed=n, temperature=9.0) for n in range(6)]
     jobs = [Job(item) for item in requests]
@@ -173,7 +173,7 @@ def test_the_latest_group_is_preempted_whole_and_only_once(paged):
     assert preempted == [[], [2, 2], []]
 
 
-def test_the_meter_counts_a_preempted_job_as_waiting_and_its_return_as_a_prefill(paged):
+def test_the_cost_recorder_counts_a_preempted_job_as_waiting_and_its_return_as_a_prefill(paged):
     model, passes, cost_recorder = make_model(), [], StepCostRecorder()
     model.get_input_embeddings().register_forward_hook(lambda _, x, __: passes.append(x[0].numel()))
     jobs = [Job(request([n + 1] * 4, seed=n, group=n, max_tokens=30)) for n in range(3)]
@@ -181,7 +181,7 @@ def test_the_meter_counts_a_preempted_job_as_waiting_and_its_return_as_a_prefill
         cost_recorder.add(held, 1.0)
     assert [job.num_recomputed > 0 for job in jobs] == [False, False, True]
     assert cost_recorder.was_full and cost_recorder.most_running == 3
-    _, generated, _, prefilled, _ = cost_recorder.moments[0]
+    _, generated, _, prefilled, _ = cost_recorder.gram_matrix[0]
     assert generated == 3 * 30
     assert prefilled == sum(tokens for tokens in passes if tokens > 3)
 

@@ -80,7 +80,7 @@ def test_small_makes_room_for_real_data_however_it_is_named(path, monkeypatch):
     typed = load("data.train=mine.jsonl", path=path)
     assert load(path=path).sampler.max_tokens < 64 < typed.sampler.max_tokens
     monkeypatch.setenv("DATA_PATH", "mine.jsonl")
-    assert load(path=path) == typed
+    assert dict(load(path=path)) == dict(typed)
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def test_weights_offloaded_from_a_gpu_get_no_cpu_layers(device, is_lean, monkeyp
     model = make_model("llama")
     worker = TrainWorker(model, c.Trainer(), c.PolicyLoss(), torch.float32)
     worker.policy.probe = lambda _: None
-    worker._ranks = ParallelDims(torch.device(device))
+    worker._dims = ParallelDims(torch.device(device))
     worker._choose_kernels(c.Model())
     assert ("cpu_layers" in worker.policy.kernels.names) == is_lean
 

@@ -18,13 +18,13 @@ def test_the_fit_finds_known_costs_and_gives_none_below_zero():
     assert set(fitted_costs([]).values()) == {0, None}
 
 
-def test_the_meter_leaves_evaluations_out_and_sees_when_an_engine_is_full():
+def test_the_cost_recorder_leaves_evaluations_out_and_sees_when_an_engine_is_full():
     def job(group, made):
         return Job(Request(np.zeros(5), np.zeros(0), SamplingParams(9), 0, group), ids=[1] * made)
 
     cost_recorder = StepCostRecorder()
     cost_recorder.add([job(-1, 2), job(0, 2)], 1)
-    assert not cost_recorder.moments.any()
+    assert not cost_recorder.gram_matrix.any()
     cost_recorder.add([job(0, 1), job(1, 1), job(2, 0)], 1)  # it may only be prefilling in parts
     assert fitted_costs([cost_recorder])["cost/sequences"] is None
     cost_recorder.add([job(0, 2), job(2, 0)], 1)

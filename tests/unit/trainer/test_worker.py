@@ -149,7 +149,7 @@ def test_the_cache_is_emptied_before_the_moments_are_made(monkeypatch):
     model, events = make_model(), []
     worker = make_worker(model, experiment())
     assert "_moments" not in vars(worker.optimizer)
-    worker._ranks = ParallelDims(torch.device("cuda"))
+    worker._dims = ParallelDims(torch.device("cuda"))
     for name in ("reset_peak_memory_stats", "max_memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 0)
     monkeypatch.setattr(
