@@ -12,7 +12,7 @@ def test_the_fit_finds_known_costs_and_gives_none_below_zero():
     sizes = np.random.default_rng(0).integers([1, 1, 0, 0], [2, 99, 10**5, 999], (50, 4))
     for costs in ([7e-3, 3e-5, 2e-8, 3e-5], [7e-3, 3e-5, -2e-9, 3e-5]):
         rows = np.column_stack([sizes, sizes @ costs])
-        (cost_recorder := StepCostRecorder()).moments = rows.T @ rows
+        (cost_recorder := StepCostRecorder()).gram_matrix = rows.T @ rows
         *fit, _ = fitted_costs([cost_recorder]).values()
         assert fit == pytest.approx(np.maximum(costs, 0), rel=1e-6 if min(costs) > 0 else 0.05)
     assert set(fitted_costs([]).values()) == {0, None}
