@@ -45,7 +45,7 @@ def crash_after(step, *overrides):
         if run.step == step:
             raise RunError("crash")
 
-    async def nothing(*_):
+    async def nothing(*_, **__):
         pass
 
     with pytest.MonkeyPatch.context() as patch:
