@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import math_verify
 
@@ -36,12 +37,15 @@ async def score(pairs):
     """As training does, with a task for each response. Returns each rollout's `correct`."""
     config = c.MathJudger()
     judger = build_judger(config)
-    scorer = Scorer(judger, config, lambda rollout: pairs[rollout.seed][1], None, 1)
+    decoder = SimpleNamespace(last_turn=lambda rollout: pairs[rollout.seed][1], turns=lambda *_: [])
+    scorer = Scorer(judger, config, decoder)
     rollouts = [Rollout(index, 1.0, finish=FinishReason.STOP) for index in range(len(pairs))]
     problems = {gold: Problem("", [], gold) for gold, _ in pairs}
     for start in range(0, len(pairs), BATCH):
         batch = rollouts[start : start + BATCH]
-        await asyncio.gather(*(scorer(problems[pairs[r.seed][0]], r) for r in batch))
+        await asyncio.gather(
+            *(scorer.score_response(problems[pairs[r.seed][0]], r, 0) for r in batch)
+        )
     await judger.close()
     return [rollout.verdict and rollout.verdict.correct for rollout in rollouts]
 

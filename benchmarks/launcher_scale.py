@@ -61,9 +61,13 @@ class InstantEngine:
         pass
 
 
-async def judge(problem, rollout):
-    correct = problem.answer == "mixed" and rollout.seed % 2 == 0
-    rollout.verdict = Verdict(float(correct), correct)
+class InstantScorer:
+    async def score_response(self, problem, rollout, version):
+        correct = problem.answer == "mixed" and rollout.seed % 2 == 0
+        rollout.verdict = Verdict(float(correct), correct)
+
+    async def score_group(self, group, version):
+        pass
 
 
 def fill(per_rank):
@@ -89,7 +93,7 @@ async def run(prompts, folder):
     producer = Producer(
         buffer,
         InstantEngine(buffer),
-        RolloutRunner(SingleTurn(SamplingParams(MAX_TOKENS)), judge),
+        RolloutRunner(SingleTurn(SamplingParams(MAX_TOKENS)), InstantScorer()),
         journal,
     )
     empty = process.memory_info().rss

@@ -24,6 +24,9 @@ class Problem:
     answer: str
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row's other values
     prompt: Ids = field(default_factory=lambda: np.empty(0, np.int32))  # once rendered
+    # The columns that `messages` and `answer` came from, as they were read.
+    parsed_columns: Mapping[str, Any] = field(default_factory=dict)
+    is_chat: bool = True  # False where TRL would see plain text
 
 
 @dataclass(frozen=True)

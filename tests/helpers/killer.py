@@ -58,7 +58,7 @@ def launch(overrides, rng, fuse):
 
     watch(TrainWorker, "step", trained)
     watch(ServingEngine, "generate", lambda _, r: ("generated", r.seed, len(r.response), r.group))
-    watch(Scorer, "__call__", lambda _, __, rollout: ("finished", rollout.seed))
+    watch(Scorer, "score_response", lambda _, __, rollout, ___: ("finished", rollout.seed))
     sys.addaudithook(
         lambda event, arguments: (
             event in DISK_EVENTS and "runs/tiny" in str(arguments[0]) and burn(str(arguments[0]))

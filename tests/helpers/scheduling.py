@@ -97,7 +97,10 @@ class Simulation:
         for _ in range(self.rng.randrange(most)):
             await asyncio.sleep(0)
 
-    async def judge(self, problem, rollout):
+    async def score_group(self, group, version):
+        await self.pass_time(3)
+
+    async def score_response(self, problem, rollout, version):
         assert rollout.finish is not None
         assert rollout.verdict is None
         await self.pass_time(8)
@@ -109,7 +112,7 @@ class Simulation:
 
     def producer(self, journal):
         agent = SingleTurn(SamplingParams(MAX_TOKENS))
-        return Producer(self.buffer, self.engine, RolloutRunner(agent, self.judge), journal)
+        return Producer(self.buffer, self.engine, RolloutRunner(agent, self), journal)
 
     async def loop(self):
         producer = self.producer(NO_JOURNAL)

@@ -4,13 +4,9 @@ import re
 from ast import literal_eval
 from typing import get_args
 
-import pytest
-from judging import scored
 from paths import ROOT
 from pydantic import BaseModel, TypeAdapter
-from tiny import make_problem
 
-from xdapo import Verdict
 from xdapo import config as c
 
 PAGE = (ROOT / "docs/from_trl_and_verl.md").read_text()
@@ -62,36 +58,3 @@ def test_every_metric_is_one_of_the_run_folder():
     documented = (ROOT / "docs/runs.md").read_text()
     assert metrics
     assert [name for name in metrics if name not in documented] == []
-
-
-async def verdict_through(wrapper, function, **columns):
-    blocks = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    names = {}
-    exec(next(block for block in blocks if f"def {wrapper}" in block), names)
-    config = c.FunctionJudger(function=names[wrapper](function))
-    rollout = await scored(config, "It is 7", problem=make_problem("7", **columns))
-    assert rollout.error is None
-    return rollout.verdict
-
-
-@pytest.mark.parametrize(("result", "reward"), [(0.5, 0.5), (False, 0.0), (None, 0.0)])
-async def test_the_trl_wrapper_passes_lists_of_one(result, reward):
-    def reward_func(prompts, completions, answer, level, **kwargs):
-        assert completions == [[{"role": "assistant", "content": "It is 7"}]]
-        assert (answer, level) == (["7"], [3])
-        return [result]
-
-    assert await verdict_through("from_trl", reward_func, level=3) == Verdict(reward)
-
-
-@pytest.mark.parametrize(
-    ("result", "verdict"),
-    [(0, Verdict(0.0)), ({"score": 1, "acc": True, "pred": "7"}, Verdict(1.0, True, answer="7"))],
-)
-async def test_the_verl_wrapper_takes_a_number_or_a_dict(result, verdict):
-    def compute_score(data_source, solution_str, ground_truth, extra_info):
-        assert (data_source, solution_str, ground_truth) == ("sums", "It is 7", "7")
-        assert extra_info == {}
-        return result
-
-    assert await verdict_through("from_verl", compute_score, data_source="sums") == verdict

@@ -73,6 +73,7 @@ def _behaviour(value: Callable[..., Any], seen: list[Any], legacy: bool) -> list
 
     Its helpers are the functions of its own module that it names. `seen` holds those already done.
     """
+    decorators = [] if legacy else _decorators(value)
     value = inspect.unwrap(value)
     seen.append(value)
     owner = getattr(value, "__self__", value)  # of a method, the object
@@ -82,7 +83,7 @@ def _behaviour(value: Callable[..., Any], seen: list[Any], legacy: bool) -> list
     else:
         source = _source(owner if isinstance(owner, type) else type(owner))
         variables = dict(getattr(owner, "__dict__", {}))
-    found: list[Any] = [source]
+    found: list[Any] = [source, *decorators]
     no_settings = set() if legacy else _LOCATION_NAMES | _names_assigned(source)
     for name, item in variables.items():
         if name in no_settings:
@@ -95,6 +96,23 @@ def _behaviour(value: Callable[..., Any], seen: list[Any], legacy: bool) -> list
             and inspect.unwrap(item) not in seen
         ):
             found.append(_behaviour(item, seen, legacy))
+    return found
+
+
+def _decorators(value: Any) -> list[Any]:
+    """Returns the source and constants of each wrapper that shares the wrapped function's file."""
+    file = getattr(getattr(inspect.unwrap(value), "__code__", None), "co_filename", None)
+    found = []
+    while hasattr(value, "__wrapped__"):
+        if inspect.isfunction(value) and value.__code__.co_filename == file:
+            source = _source(value.__code__)
+            variables = _variables_read(value, source, legacy=False).items()
+            changing = _names_assigned(source) | _LOCATION_NAMES
+            constants = [
+                as_json(v) for name, v in variables if _is_constant(v) and name not in changing
+            ]
+            found.append((source, constants))
+        value = value.__wrapped__
     return found
 
 
@@ -160,7 +178,7 @@ def _source(code: Any) -> str:
         return ""
     with suppress(SyntaxError):  # a lambda's lines need not stand alone
         nodes: list[ast.AST] = [ast.parse(source)]
-        if code.__name__ == "<lambda>":
+        if getattr(code, "__name__", "") == "<lambda>":
             nodes = [node for node in ast.walk(nodes[0]) if isinstance(node, ast.Lambda)]
         return "\n".join(map(ast.unparse, nodes))
     return source

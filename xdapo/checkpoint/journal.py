@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from xdapo.checkpoint.codec import encode_group, encode_progress
 from xdapo.checkpoint.frames import FORMAT_VERSION, Record, check_format, frame, read_frames
 from xdapo.errors import RunError
-from xdapo.types import Group, Rollout
+from xdapo.types import Group, Rollout, Verdict
 from xdapo.utils.disk import explain_write_errors
 
 
@@ -24,12 +24,17 @@ class Progress(NamedTuple):
     tokens: int = 0
     routes: int = 0
     is_finished: bool = False
-    is_judged: bool = False
+    verdict: Verdict | None = None  # its group can still lower it
+    error: str | None = None
 
     @classmethod
     def of(cls, rollout: Rollout) -> Self:
         return cls(
-            len(rollout.ids), rollout.num_routed, rollout.finish is not None, rollout.is_judged
+            len(rollout.ids),
+            rollout.num_routed,
+            rollout.finish is not None,
+            rollout.verdict,
+            rollout.error,
         )
 
 
@@ -94,11 +99,11 @@ class Journal:
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             os.ftruncate(self._descriptor, size)
 
-    def append(self, record: Record) -> None:
-        """Writes a record unbuffered, so that it outlives a kill. None follows a torn one."""
+    def append(self, *records: Record) -> None:
+        """Writes records at once and unbuffered, to outlive a kill. None follows a torn one."""
         if self._failure or self._descriptor is None:
             raise self._failure or RunError(f"{self._path} is not open")
-        rest = memoryview(frame(record))
+        rest = memoryview(b"".join(map(frame, records)))
         try:
             with explain_write_errors(self._path):
                 while rest:
@@ -110,19 +115,18 @@ class Journal:
     def record_group(self, group: Group) -> None:
         self.append({"kind": "group", **encode_group(group)})
 
-    def record_progress(self, group: Group, rollout: Rollout) -> None:
-        """Appends what is new about the rollout, if anything is."""
-        recorded = self._recorded.get(rollout, Progress())
-        if (now := Progress.of(rollout)) != recorded:
-            place = {"group": group.number, "sibling": group.rollouts.index(rollout)}
-            self.append(
-                {
-                    "kind": "rollout",
-                    **place,
-                    **encode_progress(rollout, recorded.tokens, recorded.routes),
-                }
-            )
-            self._recorded[rollout] = now
+    def record_progress(self, group: Group, *rollouts: Rollout) -> None:
+        """Appends what is new about these rollouts, if anything is."""
+        records = []
+        for rollout in rollouts:
+            recorded = self._recorded.get(rollout, Progress())
+            if (now := Progress.of(rollout)) != recorded:
+                place = {"group": group.number, "sibling": group.rollouts.index(rollout)}
+                added = encode_progress(rollout, recorded.tokens, recorded.routes)
+                records.append({"kind": "rollout", **place, **added})
+                self._recorded[rollout] = now
+        if records:
+            self.append(*records)
 
     def mark_recorded(self, groups: Iterable[Group]) -> None:
         """Notes that what these recovered groups hold so far needs no record."""

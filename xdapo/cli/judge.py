@@ -19,10 +19,12 @@ from xdapo.data.files import naming_file_in_errors, read_rows
 from xdapo.data.golds import gold_text
 from xdapo.data.rows import Row, RowError
 from xdapo.data.shapes import RowParser
-from xdapo.errors import InputError, format_error
+from xdapo.errors import InputError
 from xdapo.judge.judgers import build_judger
-from xdapo.judge.protocol import Judger
+from xdapo.judge.protocol import Judger, Response
+from xdapo.judge.scorer import error_text
 from xdapo.types import Problem
+from xdapo.user_code.watchdog import guarding_user_code
 
 # How far judging runs ahead of the first row that has no verdict yet.
 _AHEAD_ROWS = 20_000
@@ -42,7 +44,8 @@ def run(arguments: Namespace) -> None:
     # Whatever a config or its judger prints is not a result.
     with until_the_reader_leaves(), redirect_stdout(sys.stderr):
         config = load_experiment(arguments.config).judger if arguments.config else None
-        asyncio.run(_judge_file(arguments.file, build_judger(config or MathJudger()), results))
+        with guarding_user_code(logs=None):
+            asyncio.run(_judge_file(arguments.file, build_judger(config or MathJudger()), results))
 
 
 async def _judge_file(path: Path, judger: Judger, results: TextIO) -> None:
@@ -152,9 +155,8 @@ def _column_names(columns: tuple[str, ...]) -> list[str]:
 async def _judge_row(judger: Judger, response: str, problem: Problem) -> Row:
     """Returns the line to print for one response. A judger's exception becomes its `error`."""
     line: Row = {"answer": None, "correct": None, "error": None}
-    try:
-        verdict = await judger.judge(response, problem)
-    except Exception as error:
-        return line | {"error": format_error(error), "reward": None, "parts": {}}
+    [verdict] = await judger.score([Response(response)], problem)
+    if isinstance(verdict, Exception):
+        return line | {"error": error_text(verdict), "reward": None, "parts": {}}
     line |= {"answer": verdict.answer, "correct": verdict.correct}
     return line | {"reward": verdict.reward, "parts": dict(verdict.parts)}

@@ -13,10 +13,13 @@ from xdapo.config.engine import VLLM, Embedded
 from xdapo.config.experiment import Experiment
 from xdapo.config.judging import (
     FunctionJudger,
+    GroupJudger,
     MathJudger,
     SourceJudger,
     StrictJudger,
     StyleJudger,
+    TRLJudger,
+    VerlJudger,
     WeightedJudger,
 )
 from xdapo.config.loss import Critic, PolicyLoss
@@ -44,6 +47,7 @@ __all__ = [
     "Evaluator",
     "Experiment",
     "FunctionJudger",
+    "GroupJudger",
     "LoRA",
     "MathJudger",
     "Model",
@@ -56,10 +60,12 @@ __all__ = [
     "StrictJudger",
     "StyleJudger",
     "Synchronous",
+    "TRLJudger",
     "TemperatureControl",
     "Tools",
     "Trackers",
     "Trainer",
+    "VerlJudger",
     "WeightedJudger",
     "by_size",
 ]

@@ -21,6 +21,10 @@ class AgentSection(Section):
     timeout_s: Annotated[PositiveFloat, OnResume.FREE] = 60.0
     """The most seconds that one call may take."""
 
+    processes: Annotated[bool, OnResume.FREE] = False
+    """Runs the calls in worker processes, which a timeout kills
+    (docs/judging.md#threads-and-processes)."""
+
 
 class Tools(AgentSection):
     """Lets the model call Python functions as tools (docs/extending.md#tools)."""

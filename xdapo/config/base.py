@@ -9,6 +9,7 @@ from xdapo.config.docstrings import docstring_with_fields
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+MAX_SAMPLES = 16_384  # responses to one prompt
 Text = Annotated[str, Field(min_length=1)]
 
 

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    Field,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -18,8 +19,8 @@ class EngineSection(Section):
     memory_fraction: Fraction | Literal["auto"]
     """The fraction of memory that the engine takes. Each engine says of what."""
 
-    max_requests: PositiveInt = 256
-    """The most responses that one engine generates at once."""
+    max_requests: Annotated[PositiveInt, Field(le=131_072)] = 256
+    """The most responses that one engine generates at once, up to 131,072."""
 
     stall_s: PositiveFloat = 900.0
     """An engine whose step or weight sync takes more seconds than this is replaced. Without Ray,

@@ -18,7 +18,7 @@ from xdapo.config.base import Section, Text, is_function
 from xdapo.config.checkpoint import Checkpoint
 from xdapo.config.data import Data
 from xdapo.config.engine import VLLM, Embedded
-from xdapo.config.judging import AnyJudger, MathJudger, StyleJudger
+from xdapo.config.judging import AnyJudger, MathJudger
 from xdapo.config.loss import PolicyLoss
 from xdapo.config.model import Model
 from xdapo.config.reporting import DEFAULT_SET, EvalSet, Evaluator, Trackers
@@ -28,6 +28,7 @@ from xdapo.config.rollout import DynamicSampling, Overlong, Sampler
 from xdapo.config.schedule import Colocated, Disaggregated, Synchronous
 from xdapo.config.trainer import Trainer
 
+_MAX_RESPONSES = 2_000_000  # in flight; each takes a few kilobytes before its first token
 Schedule = Colocated | Synchronous | Disaggregated
 
 
@@ -183,6 +184,12 @@ class Experiment(Section):
         sampler, trainer = self.sampler, self.trainer
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("set exactly one of steps and epochs")
+        if sampler.prompts * sampler.samples > _MAX_RESPONSES / (1 + self.schedule.oversample):
+            raise ValueError(
+                f"sampler.prompts ({sampler.prompts}) x sampler.samples ({sampler.samples}) x (1 + "
+                f"schedule.oversample ({self.schedule.oversample:g})) is above the limit of "
+                f"{_MAX_RESPONSES:,} responses at once"
+            )
         if trainer.updates > sampler.prompts:
             raise ValueError(
                 f"trainer.updates ({trainer.updates}) exceeds sampler.prompts "
@@ -202,6 +209,7 @@ class Experiment(Section):
 
     @model_validator(mode="after")
     def _check_scoring(self) -> Self:
+        self.judger.check_as_outermost()
         metric = self.filter.metric if self.filter else "correct"
         if metric not in ("correct", "reward") and not self.judger.may_give(metric):
             raise ValueError(
@@ -245,11 +253,4 @@ class Experiment(Section):
             )
         if self.curriculum and any(source.weight for source in self.data.sources("train")):
             raise ValueError("a curriculum chooses the problems, so sources cannot have weights")
-        if self.filter is None or self.filter.keep:
-            return self
-        if self.filter.metric == "correct" and isinstance(self.judger, StyleJudger):
-            raise ValueError(
-                "the style judger calls no response correct: set filter.metric=reward or "
-                "filter=none"
-            )
         return self

@@ -1,6 +1,8 @@
 """The configs of the judgers, which give each response its reward."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import count
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -10,6 +12,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_serializer,
+    field_validator,
     model_validator,
 )
 
@@ -46,6 +49,9 @@ class JudgerSection(Section):
     def may_give(self, part: str) -> bool:
         """Returns whether every verdict could hold a part of this name."""
         return False
+
+    def check_as_outermost(self) -> None:
+        """Raises a ValueError if the judger lacks a setting that only an inner one may lack."""
 
 
 class MathJudger(JudgerSection):
@@ -104,7 +110,27 @@ class StyleJudger(JudgerSection):
         return part in ("ending", "length", "variety")
 
 
-class FunctionJudger(JudgerSection):
+class UserJudger(JudgerSection):
+    """The settings of every judger that calls your own functions."""
+
+    workers: Annotated[PositiveInt, OnResume.FREE] = 16
+    """The most calls that run at once."""
+
+    timeout_s: Annotated[PositiveFloat, OnResume.FREE] = 60.0
+    """A call that takes more seconds than this is an error."""
+
+    processes: Annotated[bool, OnResume.FREE] = False
+    """Runs the calls in worker processes, which a timeout kills
+    (docs/judging.md#threads-and-processes)."""
+
+    def needs_gold(self, columns: Mapping[str, Any]) -> bool:
+        return False
+
+    def may_give(self, part: str) -> bool:
+        return True
+
+
+class FunctionJudger(UserJudger):
     """Scores with your own reward function (docs/judging.md#your-own-judger).
 
     A plain `judger=f` is short for `c.FunctionJudger(function=f)`.
@@ -117,17 +143,80 @@ class FunctionJudger(JudgerSection):
     """`function(response, answer, **columns)`, sync or async, returns a bool, a number or an
     `xdapo.Verdict`."""
 
-    workers: Annotated[PositiveInt, OnResume.FREE] = 16
-    """The most calls that run at once."""
 
-    timeout_s: Annotated[PositiveFloat, OnResume.FREE] = 60.0
-    """A call that takes more seconds than this is an error."""
+class GroupJudger(UserJudger):
+    """Scores a prompt's responses together (docs/judging.md#a-whole-group)."""
 
-    def needs_gold(self, columns: Mapping[str, Any]) -> bool:
-        return False
+    kind: Literal["group"] = "group"
+    """Names the kind, as in the override `judger=group`. It is never set by hand."""
 
-    def may_give(self, part: str) -> bool:
-        return True
+    function: Callable[..., Any]
+    """`function(responses, answer, **columns)`, sync or async, returns a bool, a number or an
+    `xdapo.Verdict` for each response."""
+
+
+class _PortedJudger(UserJudger):
+    """A judger that runs another tool's functions, and like that tool judges every response."""
+
+    cut_off: Literal["wrong", "judge"] = "judge"
+    """What a response that was cut at the limit gets: `"judge"` to judge it, or `"wrong"` without
+    being read."""
+
+
+class TRLJudger(_PortedJudger):
+    """Runs TRL's reward functions unchanged (docs/from_trl_and_verl.md#reward-functions)."""
+
+    kind: Literal["trl"] = "trl"
+    """Names the kind, as in the override `judger=trl`. It is never set by hand."""
+
+    functions: Annotated[tuple[Callable[..., Any], ...], Field(min_length=1)]
+    """TRL's `reward_funcs`, sync or async. One that gives `None` for a completion is left out of
+    that completion's reward."""
+
+    weights: tuple[float, ...] | None = None
+    """TRL's `reward_weights`, one for each function. `None` is 1 for each."""
+
+    conversational: bool | None = None
+    """Whether prompts and completions are lists of messages, or else strings. `None` goes by the
+    data, as TRL does."""
+
+    @field_validator("functions", mode="before")
+    @classmethod
+    def _check_functions(cls, value: Any) -> Any:
+        functions = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(item, str) or hasattr(item, "save_pretrained") for item in functions):
+            raise ValueError("xdapo hosts no reward model: call it from a function of your own")
+        return functions
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.functions):
+            raise ValueError(f"{len(self.functions)} functions have {len(self.weights)} weights")
+        if self.weights and not any(self.weights):
+            raise ValueError("every weight is 0, so every reward would be")
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        """Each function's name as a part of the reward. A name that is taken gets a number."""
+        names: list[str] = []
+        for function in self.functions:
+            inner = function.func if isinstance(function, partial) else function
+            name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
+            numbered = (f"{name}_{number}" if number > 1 else name for number in count(1))
+            names.append(next(n for n in numbered if n not in (*names, "overlong", "progress")))
+        return names
+
+
+class VerlJudger(_PortedJudger):
+    """Runs verl's `compute_score` unchanged (docs/from_trl_and_verl.md#reward-functions)."""
+
+    kind: Literal["verl"] = "verl"
+    """Names the kind, as in the override `judger=verl`. It is never set by hand."""
+
+    function: Callable[..., Any]
+    """`function(data_source, solution_str, ground_truth, extra_info)`, sync or async, returns a
+    number, or a dict with `score`."""
 
 
 class _Combination(JudgerSection):
@@ -147,6 +236,14 @@ class _Combination(JudgerSection):
             yield name, judger
             if isinstance(judger, _Combination):
                 yield from judger._all_inner()
+
+    def check_as_outermost(self) -> None:
+        ported = [name for name, inner in self._all_inner() if isinstance(inner, _PortedJudger)]
+        if ported and "cut_off" not in self.model_fields_set:
+            raise ValueError(
+                f"{ported[0]!r} judges cut-off responses, and by default a combination does not: "
+                'set cut_off="judge" or cut_off="wrong" on the outermost judger'
+            )
 
     @model_validator(mode="after")
     def _no_inner_setting_is_ignored(self) -> Self:
@@ -227,7 +324,15 @@ def _expand_shorthand(value: Any) -> Any:
 
 
 AnyJudger = Annotated[
-    MathJudger | StrictJudger | StyleJudger | FunctionJudger | WeightedJudger | SourceJudger,
+    MathJudger
+    | StrictJudger
+    | StyleJudger
+    | FunctionJudger
+    | GroupJudger
+    | TRLJudger
+    | VerlJudger
+    | WeightedJudger
+    | SourceJudger,
     Field(discriminator="kind"),
     BeforeValidator(_expand_shorthand),
 ]

@@ -14,6 +14,7 @@ from xdapo.config.experiment import Experiment
 from xdapo.config.messages import explain
 from xdapo.config.overrides import apply_overrides
 from xdapo.errors import InputError, format_error
+from xdapo.user_code import CONFIG_MODULE
 
 ENVIRONMENT = {
     "MODEL_PATH": "model.path",
@@ -84,7 +85,7 @@ def _execute(path: Path) -> Experiment:
     """Runs the config file, and returns its `experiment`. An error names its line in the file."""
     if not path.is_file():
         raise InputError(f"no config file at {path}; `xdapo init FILE` writes one to start from")
-    module = ModuleType("xdapo_experiment")
+    module = ModuleType(CONFIG_MODULE)
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and pickle look their module up
     if (folder := str(path.resolve().parent)) not in sys.path:

@@ -20,8 +20,8 @@ class LoRA(Section):
     A resume or a fork cannot turn it on or off, or change `rank`, `alpha` or `targets`.
     """
 
-    rank: PositiveInt = 16
-    """The rank of each adapter."""
+    rank: Annotated[PositiveInt, Field(le=8192)] = 16
+    """The rank of each adapter, up to 8,192."""
 
     alpha: PositiveFloat = 32.0
     """Scales each adapter's output by `alpha / rank`."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from xdapo.config.base import Fraction, Section, Text
+from xdapo.config.base import MAX_SAMPLES, Fraction, Section, Text
 from xdapo.config.data import Sources, checked_sources
 
 DEFAULT_SET = "default"
@@ -14,8 +14,8 @@ DEFAULT_SET = "default"
 class EvalSampling(Section):
     """How an evaluation set's responses are sampled."""
 
-    samples: PositiveInt = 1
-    """The responses to each problem. More than one needs a temperature."""
+    samples: Annotated[PositiveInt, Field(le=MAX_SAMPLES)] = 1
+    """The responses to each problem, up to 16,384. More than one needs a temperature."""
 
     temperature: NonNegativeFloat = 0.0
     """The sampling temperature. 0 is greedy."""

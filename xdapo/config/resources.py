@@ -1,8 +1,9 @@
 """The config of the devices that a run uses."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import (
+    Field,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
@@ -14,12 +15,12 @@ from xdapo.config.base import Section
 class Resources(Section):
     """The devices that a run uses. docs/cluster.md covers runs on several."""
 
-    nodes: PositiveInt = 1
-    """The number of machines."""
+    nodes: Annotated[PositiveInt, Field(le=4096)] = 1
+    """The number of machines, up to 4,096."""
 
-    workers_per_node: PositiveInt | Literal["all"] = 1
-    """The workers on each machine. A worker is a GPU, or at least one core. `"all"` is every GPU
-    that the launcher sees, or one worker if it sees none."""
+    workers_per_node: Annotated[PositiveInt, Field(le=10_000)] | Literal["all"] = 1
+    """The workers on each machine, up to 10,000. A worker is a GPU, or at least one core. `"all"` is
+    every GPU that the launcher sees, or one worker if it sees none."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`"cpu"`, `"cuda"`, or `"auto"`, which takes GPUs if the launcher sees one."""

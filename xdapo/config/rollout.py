@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from xdapo.config.base import Fraction, Section, Text
+from xdapo.config.base import MAX_SAMPLES, Fraction, Section, Text
 from xdapo.config.resuming import OnResume
 
 
@@ -21,10 +21,12 @@ class Sampler(Section):
     """How many responses a step trains on, and how they are sampled."""
 
     prompts: PositiveInt = 8
-    """The prompts in a step's batch. Each gives one group of responses."""
+    """The prompts in a step's batch. Each gives one group of responses. With `samples` and
+    `schedule.oversample`, it may come to at most 2,000,000 responses at once."""
 
-    samples: Annotated[int, Field(ge=2)] = 8
-    """The responses to each prompt. An advantage needs at least two to compare."""
+    samples: Annotated[int, Field(ge=2, le=MAX_SAMPLES)] = 8
+    """The responses to each prompt. An advantage needs at least two to compare. The most is
+    16,384."""
 
     max_tokens: PositiveInt = 1024
     """The most tokens in a response, its stop token included."""
@@ -69,7 +71,7 @@ class DynamicSampling(Section):
 
     metric: Text = "correct"
     """What must vary within a group: `"correct"`, `"reward"` (with the overlong penalty), or the
-    name of a reward part."""
+    name of a reward part. With a judger that gives only rewards, `"correct"` is `"reward"`."""
 
     keep: Callable[..., Any] | None = None
     """A function that decides instead of `metric`. It gets a group's verdicts, and says whether to

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -39,8 +40,8 @@ class Trainer(Section):
     updates: Annotated[PositiveInt, OnResume.LEARNING] = 1
     """The optimizer updates (mini-batches) that a step's batch is split into."""
 
-    passes: PositiveInt = 1
-    """How many times a step goes through those updates, as with PPO epochs."""
+    passes: Annotated[PositiveInt, Field(le=1000)] = 1
+    """How many times a step goes through those updates, as with PPO epochs. The most is 1,000."""
 
     pack_tokens: Annotated[PositiveInt, OnResume.FREE] = 32768
     """The most tokens in one forward pass, which is one packed microbatch."""

@@ -81,13 +81,19 @@ def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource
                 if row is None:
                     continue
                 try:
-                    messages, answer, columns, is_goldless = parser.parse(row)
+                    messages, answer, columns, is_goldless, parsed, is_text = parser.parse(row)
                 except RowError as error:
                     raise RowError(str(error), number) from None
                 problem_id = _problem_id(messages)
                 if problem_id not in problems:
+                    is_plain = is_text and ("prompt" in parsed or config.chat_template is None)
                     problems[problem_id] = Problem(
-                        problem_id, _apply_template(messages, config), answer, columns
+                        problem_id,
+                        _apply_template(messages, config),
+                        answer,
+                        columns,
+                        parsed_columns=parsed,
+                        is_chat=not is_plain,
                     )
                     loaded.questions[problem_id] = messages[-1]["content"]
                     if is_goldless:

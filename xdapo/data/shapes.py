@@ -34,6 +34,8 @@ class ParsedRow(NamedTuple):
     answer: str  # "" where the row has none
     columns: Row
     is_goldless: bool  # the answer is missing, or is prose that states no result
+    parsed_columns: Row  # those that are not among `columns`
+    is_text: bool  # whether the question is plain text, and not messages
 
 
 @lru_cache(maxsize=256)
@@ -93,7 +95,9 @@ class RowParser:
         if self._source.data_source:
             columns["data_source"] = self._source.data_source
         is_goldless = is_no_answer(gold) or (is_solution and is_prose(gold))
-        return ParsedRow(messages, gold, columns, is_goldless)
+        parsed = {name: row[name] for name in (question_column, answer_column) if name in row}
+        is_text = isinstance(question, str) and not _MESSAGES_AS_TEXT.match(question)
+        return ParsedRow(messages, gold, columns, is_goldless, parsed, is_text)
 
     def _answer(self, row: Row) -> tuple[str | None, str]:
         """Returns the answer's column and text; (None, "") if it is absent and not required."""

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xdapo.types import FinishReason, Ids, Rollout
+import numpy as np
+
+from xdapo.types import FinishReason, Ids, Messages, Rollout
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,7 @@ class ResponseDecoder:
 
     decode: Callable[[Ids], str]
     stop_ids: frozenset[int]
+    special_ids: frozenset[int] = frozenset()
 
     def turn(self, ids: Ids, has_stopped: bool = True) -> str:
         """Returns the text of one assistant turn. One that was cut off has no stop token."""
@@ -25,3 +28,16 @@ class ResponseDecoder:
     def last_turn(self, rollout: Rollout) -> str:
         """Returns the text that is judged. A tool's output must not pass for the model's answer."""
         return self.turn(rollout.turns()[-1], rollout.finish is FinishReason.STOP)
+
+    def turns(self, rollout: Rollout, special_tokens: bool = True) -> Messages:
+        """Returns the messages that follow the prompt: the model's turns, and the observations."""
+        messages = []
+        for ids, observation in zip(rollout.turns(), (*rollout.observations, None), strict=True):
+            if special_tokens:
+                text = self.turn(ids, bool(observation) or rollout.finish is FinishReason.STOP)
+            else:
+                text = self.decode(ids[~np.isin(ids, list(self.special_ids))])
+            messages.append({"role": "assistant", "content": text})
+            if observation:
+                messages.append({"role": "user", "content": observation.text})
+        return messages

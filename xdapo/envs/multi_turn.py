@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 from xdapo.data.prompts import Renderer
 from xdapo.engine.protocol import TokenGenerator
 from xdapo.envs.agent_loop import SingleTurn
-from xdapo.types import FinishReason, Group, Ids, Messages, Problem, Rollout
+from xdapo.envs.decoding import ResponseDecoder
+from xdapo.types import FinishReason, Group, Messages, Problem, Rollout
 
 # Given the conversation so far, it returns the next observation, or None to end the rollout.
 Environment = Callable[[Messages, Problem], Awaitable[str | None]]
@@ -20,13 +21,13 @@ class MultiTurn:
         environment: Environment,
         max_turns: int,
         renderer: Renderer,
-        decode: Callable[[Ids], str],
+        decoder: ResponseDecoder,
     ) -> None:
         self._turn = turn
         self._environment = environment
         self._max_turns = max_turns
         self._renderer = renderer
-        self._decode = decode
+        self._decoder = decoder
 
     async def __call__(self, engine: TokenGenerator, group: Group, rollout: Rollout) -> bool:
         await self._turn(engine, group, rollout)
@@ -35,7 +36,8 @@ class MultiTurn:
             or len(rollout.observations) + 1 >= self._max_turns
         ):
             return False
-        text = await self._environment(self._messages(group.problem, rollout), group.problem)
+        messages = [*group.problem.messages, *self._decoder.turns(rollout)]
+        text = await self._environment(messages, group.problem)
         if text is None:
             return False
         ids = self._renderer.observation_ids(text, int(rollout.ids[-1]))
@@ -44,12 +46,3 @@ class MultiTurn:
             return False
         rollout.add_observation(text, ids)
         return True
-
-    def _messages(self, problem: Problem, rollout: Rollout) -> Messages:
-        """Returns the conversation so far: the prompt, and then turns and observations."""
-        messages = [dict(message) for message in problem.messages]
-        for turn, observation in zip(rollout.turns(), (*rollout.observations, None), strict=True):
-            messages.append({"role": "assistant", "content": self._decode(turn)})
-            if observation:
-                messages.append({"role": "user", "content": observation.text})
-        return messages

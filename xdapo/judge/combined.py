@@ -1,10 +1,10 @@
 """Judgers that wrap or combine other judgers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xdapo.errors import InputError
-from xdapo.judge.protocol import Judger
+from xdapo.judge.protocol import Judger, Response, Result, UnscoredError, at_most
 from xdapo.types import Problem, Verdict
 
 _ANY_SOURCE = "*"
@@ -16,15 +16,24 @@ class AfterMarker(Judger):
 
     judger: Judger
     marker: str
+    is_built_in: bool  # then no judged reward is below the default, so siblings do not matter
 
     def accepts(self, problem: Problem) -> bool:
         return self.judger.accepts(problem)
 
-    async def judge(self, response: str, problem: Problem) -> Verdict:
-        _, found, text = response.rpartition(self.marker)
-        if not found:
-            return replace(self.default_verdict(problem), answer="")
-        return await self.judger.judge(text, problem)
+    def needs_group(self, problem: Problem) -> bool:
+        return not self.is_built_in
+
+    async def score(self, responses: Sequence[Response], problem: Problem) -> list[Result]:
+        excerpts = [
+            replace(response, text=response.text.rpartition(self.marker)[2], is_excerpt=True)
+            for response in responses
+            if self.marker in response.text
+        ]
+        judged = await self.judger.score(excerpts, problem) if excerpts else []
+        unmarked = replace(at_most(self.default_verdict(problem), judged), answer="")
+        results = iter(judged)
+        return [next(results) if self.marker in each.text else unmarked for each in responses]
 
     def default_verdict(self, problem: Problem) -> Verdict:
         return self.judger.default_verdict(problem)
@@ -53,8 +62,24 @@ class WeightedJudger(_Combination):
     def accepts(self, problem: Problem) -> bool:
         return all(judger.accepts(problem) for judger in self.judgers.values())
 
-    async def judge(self, response: str, problem: Problem) -> Verdict:
-        return self._sum({n: await j.judge(response, problem) for n, j in self.judgers.items()})
+    def needs_group(self, problem: Problem) -> bool:
+        return any(judger.needs_group(problem) for judger in self.judgers.values())
+
+    async def score(self, responses: Sequence[Response], problem: Problem) -> list[Result]:
+        verdicts: list[dict[str, Verdict]] = [{} for _ in responses]
+        errors: dict[int, Exception] = {}
+        for name, judger in self.judgers.items():
+            if len(errors) == len(responses):
+                break
+            for index, result in enumerate(await judger.score(responses, problem)):
+                if isinstance(result, Verdict):
+                    verdicts[index][name] = result
+                elif not isinstance(result, UnscoredError):  # that leaves out only this judger
+                    errors.setdefault(index, result)
+        return [errors.get(index) or self._sum_if_any(v) for index, v in enumerate(verdicts)]
+
+    def _sum_if_any(self, verdicts: dict[str, Verdict]) -> Result:
+        return self._sum(verdicts) if verdicts else UnscoredError("every judger gave None")
 
     def default_verdict(self, problem: Problem) -> Verdict:
         """Sums the judgers' defaults, or being cut off could score above a wrong answer."""
@@ -79,8 +104,11 @@ class SourceJudger(_Combination):
     def accepts(self, problem: Problem) -> bool:
         return self._choose(problem).accepts(problem)
 
-    async def judge(self, response: str, problem: Problem) -> Verdict:
-        return await self._choose(problem).judge(response, problem)
+    def needs_group(self, problem: Problem) -> bool:
+        return self._choose(problem).needs_group(problem)
+
+    async def score(self, responses: Sequence[Response], problem: Problem) -> list[Result]:
+        return await self._choose(problem).score(responses, problem)
 
     def default_verdict(self, problem: Problem) -> Verdict:
         return self._choose(problem).default_verdict(problem)

@@ -3,11 +3,13 @@
 from xdapo import config as c
 from xdapo.config.judging import AnyJudger
 from xdapo.judge.combined import AfterMarker, SourceJudger, WeightedJudger
-from xdapo.judge.function import FunctionJudger
+from xdapo.judge.function import FunctionJudger, GroupJudger
 from xdapo.judge.math.judger import MathJudger
 from xdapo.judge.math.strict import StrictJudger
 from xdapo.judge.protocol import Judger
 from xdapo.judge.style import StyleJudger
+from xdapo.judge.trl import TRLJudger
+from xdapo.judge.verl import VerlJudger
 
 
 def build_judger(config: AnyJudger) -> Judger:
@@ -22,11 +24,20 @@ def build_judger(config: AnyJudger) -> Judger:
             judger = StyleJudger()
         case c.FunctionJudger():
             judger = FunctionJudger(config)
+        case c.GroupJudger():
+            judger = GroupJudger(config)
+        case c.TRLJudger():
+            judger = TRLJudger(config)
+        case c.VerlJudger():
+            judger = VerlJudger(config)
         case c.WeightedJudger():
             judger = WeightedJudger(_build_each(config.judgers), config.weights)
         case c.SourceJudger():
             judger = SourceJudger(_build_each(config.judgers))
-    return judger if config.after is None else AfterMarker(judger, config.after)
+    if config.after is None:
+        return judger
+    is_built_in = isinstance(config, c.MathJudger | c.StrictJudger | c.StyleJudger)
+    return AfterMarker(judger, config.after, is_built_in)
 
 
 def _build_each(configs: dict[str, AnyJudger]) -> dict[str, Judger]:

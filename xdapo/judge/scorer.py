@@ -1,19 +1,33 @@
-"""Gives a finished rollout its verdict: the judger's reward, plus bonus and length penalty."""
+"""Gives finished rollouts their verdicts: the judger's reward, plus bonus and length penalty."""
 
 import asyncio
+import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Protocol
 
 from xdapo.config import Overlong
 from xdapo.config.judging import JudgerSection
 from xdapo.errors import RunError, format_error
-from xdapo.judge.protocol import Judger
-from xdapo.types import FinishReason, Problem, Rollout, Verdict
+from xdapo.judge.protocol import Judger, Response, Result, UnscoredError, at_most
+from xdapo.types import FinishReason, Group, Messages, Problem, Rollout, Verdict
+from xdapo.user_code.errors import UserCodeError
 
 # The error rate is taken over this many calls, so that a few early errors stop nothing.
 _ERROR_RATE_CALLS = 200
 _MAX_INLINE_TOKENS = 1024  # so few are decoded faster than a thread can take them over
+
+log = logging.getLogger(__name__)
+
+
+class Decoder(Protocol):
+    """Turns a rollout's tokens into the text that judgers read."""
+
+    def last_turn(self, rollout: Rollout) -> str: ...
+
+    def turns(self, rollout: Rollout, special_tokens: bool) -> Messages: ...
 
 
 def overlong_penalty(config: Overlong | None, length: int, max_tokens: int) -> float:
@@ -34,49 +48,143 @@ class Scorer:
         self,
         judger: Judger,
         config: JudgerSection,
-        response_text: Callable[[Rollout], str],
-        overlong: Overlong | None,
-        max_tokens: int,
+        decoder: Decoder,
+        *,
+        overlong: Overlong | None = None,
+        max_tokens: int = 0,
+        total_steps: int | None = None,
+        is_training: bool = True,
     ) -> None:
         self._judger = judger
         self._config = config
-        self._response_text = response_text
+        self._decoder = decoder
         self._overlong = overlong
         self._max_tokens = max_tokens
+        self._total_steps = total_steps
+        self._is_training = is_training
         self._last_calls: deque[str | None] = deque(maxlen=_ERROR_RATE_CALLS)  # each one's error
+        self._unscored_in_a_row = 0
+        self._scale_check = _ScaleCheck()
 
-    async def __call__(self, problem: Problem, rollout: Rollout) -> None:
-        """Sets the rollout's verdict or, if the judger fails on it, its error."""
-        if rollout.finish is FinishReason.LENGTH and self._config.cut_off == "wrong":
-            verdict = self._judger.default_verdict(problem)
+    async def score_response(self, problem: Problem, rollout: Rollout, version: int) -> None:
+        """Sets a rollout's verdict or error, unless the judger must wait for its siblings."""
+        if not self._judger.needs_group(problem):
+            await self._score(problem, [rollout], version)
+
+    async def score_group(self, group: Group, version: int) -> None:
+        """Completes the verdicts of a group whose rollouts have all finished.
+
+        No default reward is left above a judged one, whatever the judger's scale.
+        """
+        if not all(rollout.is_judged for rollout in group.rollouts):
+            await self._score(group.problem, group.rollouts, version)
+        verdicts = dict(group.verdicts())
+        unread = [rollout for rollout in verdicts if self._was_unread(rollout)]
+        judged = [verdict for rollout, verdict in verdicts.items() if rollout not in unread]
+        for rollout in unread:
+            rollout.verdict = at_most(verdicts[rollout], judged)
+        if self._config.cut_off == "wrong" and verdicts:
+            self._scale_check.add([_unshaped(v) for v in judged or verdicts.values()], bool(judged))
+
+    def _is_cut_off(self, rollout: Rollout) -> bool:
+        return rollout.finish is FinishReason.LENGTH and self._config.cut_off == "wrong"
+
+    def _was_unread(self, rollout: Rollout) -> bool:
+        """Returns whether the rollout has the default reward: it is cut off, or has no marker."""
+        if self._is_cut_off(rollout):
+            return True
+        if self._config.after is None or (rollout.verdict and rollout.verdict.answer != ""):
+            return False
+        return self._config.after not in self._decoder.last_turn(rollout)
+
+    async def _score(self, problem: Problem, rollouts: Sequence[Rollout], version: int) -> None:
+        """Judges the rollouts in one call, and sets all of their results at once."""
+        read = [rollout for rollout in rollouts if not self._is_cut_off(rollout)]
+        responses = [await self._response(rollout, version) for rollout in read]
+        judged = await self._judger.score(responses, problem) if read else []
+        results = dict(zip(read, judged, strict=True))
+        for rollout in rollouts:
+            result = results.get(rollout) or self._judger.default_verdict(problem)
+            if isinstance(result, Verdict):
+                rollout.verdict, rollout.error = self._shaped(result, rollout), None
+            else:
+                rollout.verdict, rollout.error = None, error_text(result)
+        self._check_error_rate(judged)
+
+    async def _response(self, rollout: Rollout, version: int) -> Response:
+        if len(rollout.ids) <= _MAX_INLINE_TOKENS:
+            text = self._decoder.last_turn(rollout)
         else:
-            try:
-                verdict = await self._judge(problem, rollout)
-            except Exception as error:
-                rollout.error = format_error(error)
-                self._last_calls.append(rollout.error)
-                self._check_error_rate()
-                return
-            self._last_calls.append(None)
+            text = await asyncio.to_thread(self._decoder.last_turn, rollout)
+        assert rollout.finish
+        return Response(
+            text,
+            rollout.finish,
+            rollout.ids,
+            step=version + 1 if self._is_training else version,
+            finished_steps=version,
+            total_steps=self._total_steps,
+            decode_turns=partial(self._decoder.turns, rollout),
+        )
+
+    def _shaped(self, verdict: Verdict, rollout: Rollout) -> Verdict:
+        """Adds the progress bonus and the overlong penalty, as parts of the reward."""
         extras = {"progress": rollout.progress_bonus} if rollout.progress_bonus else {}
         if penalty := overlong_penalty(self._overlong, len(rollout.ids), self._max_tokens):
             extras["overlong"] = penalty
-        if extras:
-            reward = verdict.reward + sum(extras.values())
-            verdict = replace(verdict, reward=reward, parts={**verdict.parts, **extras})
-        rollout.verdict = verdict
+        if not extras:
+            return verdict
+        reward = verdict.reward + sum(extras.values())
+        return replace(verdict, reward=reward, parts={**verdict.parts, **extras})
 
-    async def _judge(self, problem: Problem, rollout: Rollout) -> Verdict:
-        if len(rollout.ids) <= _MAX_INLINE_TOKENS:
-            text = self._response_text(rollout)
-        else:
-            text = await asyncio.to_thread(self._response_text, rollout)
-        return await self._judger.judge(text, problem)
-
-    def _check_error_rate(self) -> None:
+    def _check_error_rate(self, results: list[Result]) -> None:
+        for result in results:
+            is_unscored = isinstance(result, UnscoredError)
+            self._unscored_in_a_row = self._unscored_in_a_row + 1 if is_unscored else 0
+            if not is_unscored:  # TRL's functions give None on purpose
+                self._last_calls.append(None if isinstance(result, Verdict) else error_text(result))
+        if self._unscored_in_a_row >= _ERROR_RATE_CALLS:
+            raise RunError(f"every reward function gave None, {_ERROR_RATE_CALLS} times in a row")
+        if all(isinstance(result, Verdict) for result in results):
+            return
         errors = [error for error in self._last_calls if error]
         if len(errors) > self._config.max_error_rate * _ERROR_RATE_CALLS:
             raise RunError(
                 f"the judger failed on {len(errors)} of the last {len(self._last_calls)} "
                 f"responses, above judger.max_error_rate; first with {errors[0]}"
+            )
+
+
+def error_text(error: Exception) -> str:
+    """Returns a judger's error as one line, with the user's file and line if those are known."""
+    return str(error) if isinstance(error, UserCodeError) else format_error(error)
+
+
+def _unshaped(verdict: Verdict) -> float:
+    return verdict.reward - sum(verdict.parts.get(name, 0.0) for name in ("progress", "overlong"))
+
+
+class _ScaleCheck:
+    """Warns once if groups with no judged response, which keep their default, outrank others."""
+
+    def __init__(self) -> None:
+        self._lowest_judged = float("inf")
+        self._lowest_default = float("inf")
+        self._has_warned = False
+
+    def add(self, rewards: list[float], are_judged: bool) -> None:
+        if are_judged:
+            self._lowest_judged = min(self._lowest_judged, *rewards)
+        else:
+            self._lowest_default = min(self._lowest_default, *rewards)
+        if not self._has_warned and self._lowest_judged + 1e-6 < self._lowest_default < float(
+            "inf"
+        ):
+            self._has_warned = True
+            log.warning(
+                "where all of a group is cut off, its responses get %g, but the judger gives as "
+                "little as %g. That flatters the mean reward, in evaluations too: set "
+                "judger.cut_off=judge",
+                self._lowest_default,
+                self._lowest_judged,
             )

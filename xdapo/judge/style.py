@@ -1,12 +1,12 @@
 """A reward for prompts that have no gold answer."""
 
-from xdapo.judge.protocol import Judger
+from xdapo.judge.protocol import TextJudger
 from xdapo.types import Problem, Verdict
 
 _ENDINGS = (".", "!", "?", "\u3002", "\uff01", "\uff1f")
 
 
-class StyleJudger(Judger):
+class StyleJudger(TextJudger):
     """Rewards a finished sentence, a moderate length and varied words."""
 
     def accepts(self, problem: Problem) -> bool:

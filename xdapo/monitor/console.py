@@ -50,8 +50,10 @@ console = Console(
 )
 
 _QUIET_S = 30.0  # off a terminal, how long one activity may last before a line tells of it
+_YEARS_S = 1e8
 _STEP_FIGURES = (
     ("rollout/accuracy", "accuracy {:.0%}"),
+    ("rollout/reward", "reward {:.2f}"),
     ("rollout/mean_tokens", "length {:.0f}"),
     ("rollout/groups_kept", "kept {:.0f}"),
     ("rollout/groups_judged", "of {:.0f}"),
@@ -86,7 +88,8 @@ def show_config(experiment: Experiment) -> None:
 
 def show_evaluation(title: str, figures: Metrics) -> None:
     """Prints one evaluation set's scores as a line."""
-    k = figures["samples"]
+    k, figures = figures["samples"], _without_unread_accuracy(figures, "")
+    figures["no_answer"] = figures["no_answer"] or None  # many judgers never look for one
     votes = tuple((key, key + " {:.1%}") for key in (f"pass@{k}", f"maj@{k}"))
     say(f"{title}  {_figures(_EVAL_FIGURES[:3] + votes + _EVAL_FIGURES[3:], figures)}", "bold")
 
@@ -158,10 +161,22 @@ class ProgressDisplay:
     def show_step(self, step: int, total_steps: int, metrics: Metrics) -> None:
         """Prints a step's line, and estimates the time left from the last few steps."""
         self._durations.append(metrics["time/step_s"] or 0.0)
-        left = f"{timedelta(seconds=round(fmean(self._durations) * (total_steps - step)))} left"
+        seconds = fmean(self._durations) * (total_steps - step)
+        left = f"{timedelta(seconds=round(seconds))} left" if seconds < _YEARS_S else "years left"
         self._bar.update(self._task, completed=step, total=total_steps, left=left)
+        metrics = _without_unread_accuracy(metrics, "rollout/")
+        if metrics.get("rollout/accuracy") is not None:
+            metrics["rollout/reward"] = None  # one of the two is enough
         line = f"step {step}/{total_steps}  {_figures(_STEP_FIGURES, metrics)}"
         console.print(line if console.is_terminal else f"{line}  {left}")
+
+
+def _without_unread_accuracy(metrics: Metrics, prefix: str) -> Metrics:
+    """Hides the accuracy if all was cut off: the judger, never called, may not give one at all."""
+    if metrics.get(f"{prefix}cut_off") != 1 or metrics.get(f"{prefix}accuracy"):
+        return dict(metrics)
+    hidden = tuple(prefix + name for name in ("accuracy", "pass@", "maj@"))
+    return {key: value for key, value in metrics.items() if not key.startswith(hidden)}
 
 
 def _figures(forms: tuple[tuple[str, str], ...], metrics: Metrics) -> str:

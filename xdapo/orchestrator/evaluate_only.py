@@ -10,6 +10,7 @@ from xdapo.orchestrator.runtime import Runtime, join_cluster, open_runtime, supe
 from xdapo.orchestrator.setup import check_fits_memory, prepare
 from xdapo.orchestrator.task import TaskSetup
 from xdapo.resources.spec import RuntimeSpec
+from xdapo.user_code.watchdog import guarding_user_code
 from xdapo.utils.tasks import run_blocking
 
 
@@ -25,7 +26,8 @@ def evaluate_model(experiment: Experiment, logs: Path) -> Evaluation:
 async def _evaluate(spec: RuntimeSpec, task: TaskSetup, logs: Path) -> Evaluation:
     async with open_runtime(spec, logs) as runtime:
         try:
-            return await supervise(runtime, _start_and_evaluate(runtime, task))
+            with guarding_user_code(logs):
+                return await supervise(runtime, _start_and_evaluate(runtime, task))
         finally:
             await runtime.stop_engines()
             await task.close()

@@ -6,19 +6,21 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from xdapo.config import Experiment
 from xdapo.data.sampler import derive_seed
 from xdapo.engine.protocol import TokenGenerator
-from xdapo.errors import format_error
 from xdapo.judge.math.plain import plain_number
 from xdapo.orchestrator.eval_stats import confidence_interval, majority_at_k, pass_at
 from xdapo.orchestrator.metrics import response_metrics
 from xdapo.orchestrator.rollout_runner import RolloutRunner
 from xdapo.orchestrator.samples import SampleFormatter, SampleRow
 from xdapo.types import Group, Metrics, Problem, Rollout
+from xdapo.user_code.calls import Limits, UserCalls
+from xdapo.user_code.errors import UserCodeError
+from xdapo.user_code.worker import Call
 from xdapo.utils.tasks import cancel_all
-from xdapo.utils.user_code import UserCalls
 
 _METRICS_S = 600  # for the user's function
 
@@ -67,16 +69,15 @@ class Evaluator:
         self._sample_formatter = sample_formatter
         self._runners: dict[str, RolloutRunner] = {}
 
-    async def run(self, engine: TokenGenerator) -> Evaluation:
-        """Evaluates the weights that the engine holds."""
+    async def run(self, engine: TokenGenerator, step: int = 0) -> Evaluation:
+        """Evaluates the weights that the engine holds, which are those after `step`."""
         assert self._config
         groups = self._draw()
         self._runners = {name: self._build_runner(name) for name in self._sets}
         tasks = [
-            asyncio.create_task(runner.run(engine, group, rollout))
+            asyncio.create_task(_complete(runner, engine, group, step))
             for name, runner in self._runners.items()
             for group in groups[name]
-            for rollout in group.rollouts
         ]
         try:
             await asyncio.gather(*tasks)
@@ -119,16 +120,31 @@ class Evaluator:
         config = self._config
         if not config or not config.metrics:
             return {}
+        calls = UserCalls([config.metrics], Limits(None, workers=1, timeout_s=_METRICS_S))
+        name = getattr(config.metrics, "__name__", "metric").strip("<>")
+
+        def as_metrics(result: Any) -> dict[str, float]:
+            by_name = result if isinstance(result, Mapping) else {name: result}
+            return {f"custom/{key}": float(value) for key, value in by_name.items()}
+
         try:
-            calls = UserCalls("function", 1, _METRICS_S, has_timeout_field=False)
-            result = await calls.run(config.metrics, ([dict(row) for row in rows],), {})
-            if not isinstance(result, Mapping):
-                result = {getattr(config.metrics, "__name__", "metric").strip("<>"): result}
-            values = {f"custom/{key}": float(value) for key, value in result.items()}
-        except Exception as error:
-            log.warning("evaluator.metrics failed, and is left out: %s", format_error(error))
+            values = await calls.run(Call((rows,), convert=as_metrics))
+        except UserCodeError as error:
+            log.warning("evaluator.metrics failed, and is left out: %s", error)
             return {}
+        finally:
+            await calls.close()
         return {key: value if math.isfinite(value) else None for key, value in values.items()}
+
+
+async def _complete(runner: RolloutRunner, engine: TokenGenerator, group: Group, step: int) -> None:
+    runs = (runner.run(engine, group, rollout, lambda: step) for rollout in group.rollouts)
+    tasks = [asyncio.create_task(run) for run in runs]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        await cancel_all(*tasks)
+    await runner.finish_group(group, step)
 
 
 def score(groups: list[Group]) -> Metrics:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from xdapo.checkpoint.checkpoints import best_step, checkpoint_steps
 from xdapo.checkpoint.folder import RunFolder, sample_file
 from xdapo.config import Experiment
-from xdapo.errors import StopTraining
+from xdapo.errors import RunError, StopTraining
 from xdapo.monitor.console import show_evaluation
 from xdapo.monitor.metrics import eval_scores, has_evaluation, is_training_row
 from xdapo.monitor.monitor import Monitor
@@ -167,6 +167,8 @@ class Hooks:
                 result = await in_own_thread(callback, dict(self._folder.rows[-1]))
                 if inspect.isawaitable(result):
                     await result
+            except SystemExit as error:  # it would end the event loop, with the run unsaved
+                raise RunError(f"a callback raised {error!r}; StopTraining ends a run") from None
             except StopTraining as stop:
                 reason = f": {stop}" if str(stop) else ""
                 log.info("a callback ends the run after step %d%s", step, reason)
@@ -187,7 +189,7 @@ class Hooks:
             return
         self._monitor.set_activity("evaluating", self._evaluator.describe_progress)
         started = time.perf_counter()
-        evaluation = await self._evaluator.run(self._runtime.engine)
+        evaluation = await self._evaluator.run(self._runtime.engine, step)
         for title, figures in evaluation.by_title.items():
             show_evaluation(f"{title} at step {step}", figures)
         file = sample_file("eval", step)

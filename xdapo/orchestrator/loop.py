@@ -21,6 +21,7 @@ from xdapo.checkpoint.folder import RunFolder
 from xdapo.checkpoint.resume_point import ResumePoint
 from xdapo.errors import RunError, StallError, TrainerLostError, format_error
 from xdapo.monitor.monitor import Monitor
+from xdapo.monitor.postmortem import why_no_update
 from xdapo.orchestrator.buffer.filtering import diagnose
 from xdapo.orchestrator.buffer.replay import ReplayBuffer
 from xdapo.orchestrator.checkpoint_manager import CheckpointManager
@@ -33,6 +34,7 @@ from xdapo.orchestrator.task import TaskSetup
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.optimizer import learning_rate
 from xdapo.types import Batch, Group, Metrics
+from xdapo.user_code.watchdog import guarding_user_code
 from xdapo.utils.tasks import run_to_completion
 
 _HAND_OVER_S = 20  # how long a run that is ending waits for the engines' unfinished responses
@@ -44,8 +46,12 @@ async def train_run(run: PreparedRun) -> None:
     """Trains an open run to its end, unless it is finished already, and then releases it."""
     try:
         if run.resume_point:
-            async with open_runtime(run.spec, run.folder.path / "logs") as runtime:
-                await Orchestrator(run.spec, run.task, runtime, run.folder, run.resume_point).run()
+            logs = run.folder.path / "logs"
+            with guarding_user_code(logs):
+                async with open_runtime(run.spec, logs) as runtime:
+                    await Orchestrator(
+                        run.spec, run.task, runtime, run.folder, run.resume_point
+                    ).run()
     finally:
         await run_to_completion(asyncio.to_thread(run.resources.close))
 
@@ -64,6 +70,7 @@ class Orchestrator:
         self._experiment = experiment = spec.experiment
         self._placement = spec.placement
         self._task = task
+        self._folder = folder
         self._runtime = runtime
         self._resume_point = resume_point
         self._has_started = False
@@ -208,13 +215,10 @@ class Orchestrator:
         await self._producer.pause()
         record = self._buffer.record
         if self.step == 0:
-            cause = diagnose(record.outcomes, self._experiment.sampler.prompts)
+            cause = diagnose(record.outcomes, self._experiment.sampler.prompts, record.judged)
             raise RunError(f"the data ended before the first update, with {cause}")
         if not await self._runtime.trainer.has_learnt():
-            raise RunError(
-                "the run made no update: in every group the responses had equal rewards or were "
-                "masked out. The saved samples show them"
-            )
+            raise RunError(f"the run made no update: {why_no_update(self._folder)}")
         log.info("done: the model is in %s", await self._hooks.on_finish(self.step, record.settled))
 
     async def _shut_down(self, error: BaseException | None) -> None:

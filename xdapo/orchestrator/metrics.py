@@ -1,6 +1,7 @@
 """Computes the figures of a step's and an evaluation's responses. docs/runs.md describes each."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
@@ -30,6 +31,20 @@ def response_metrics(groups: list[Group]) -> Metrics:
     }
 
 
+def _part_means(groups: list[Group]) -> dict[str, float]:
+    """Returns each reward part's mean, over the responses that have that part."""
+    verdicts = [verdict for group in groups for _, verdict in group.verdicts()]
+    values = defaultdict(list)
+    for verdict in verdicts:
+        for name, value in verdict.parts.items():
+            values[name].append(value)
+    # A verdict leaves out the scorer's own parts where they are zero.
+    return {
+        name: sum(part) / len(verdicts if name in ("overlong", "progress") else part)
+        for name, part in sorted(values.items())
+    }
+
+
 def buffer_metrics(record: StepRecord, version: int) -> Metrics:
     """Returns the metrics of a step's rollouts. `version` is that of the weights it began with."""
     by_fate = {
@@ -40,6 +55,7 @@ def buffer_metrics(record: StepRecord, version: int) -> Metrics:
     ages = [version - rollout.versions[0][0] for rollout in trained]
     return {
         **{f"rollout/{key}": value for key, value in response_metrics(record.judged).items()},
+        **{f"rollout/parts/{name}": mean for name, mean in _part_means(record.judged).items()},
         "rollout/prompt_tokens": _mean(len(group.problem.prompt) for group in record.judged),
         "rollout/groups_judged": len(record.judged),
         "rollout/groups_kept": record.outcomes[FilterResult.KEPT],

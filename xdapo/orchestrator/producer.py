@@ -23,7 +23,7 @@ class JournalWriter(Protocol):
 
     def record_group(self, group: Group) -> None: ...
 
-    def record_progress(self, group: Group, rollout: Rollout) -> None: ...
+    def record_progress(self, group: Group, *rollouts: Rollout) -> None: ...
 
 
 class Producer:
@@ -107,8 +107,7 @@ class Producer:
             await self._engine.interrupt()  # an idle engine still holds its cache
         finally:  # even if one engine never answers
             for group in self._tasks:
-                for rollout in group.rollouts:
-                    self._record_progress(group, rollout)
+                self._record_progress(group, *group.rollouts)
         self._raise_failure()
 
     def finish_step(self) -> StepRecord:
@@ -146,12 +145,19 @@ class Producer:
         self._tasks[group] = {asyncio.create_task(self._produce(group, r)) for r in group.rollouts}
 
     async def _produce(self, group: Group, rollout: Rollout) -> None:
+        """Completes a rollout. The last of a group's tasks also hands the group to the buffer."""
         try:
             if not rollout.is_judged:
+                on_progress = partial(self._record_progress, group, rollout)
                 await self._runner.run(
-                    self, group, rollout, partial(self._record_progress, group, rollout)
+                    self, group, rollout, lambda: self._buffer.version, on_progress
                 )
-            if group in self._tasks and all(r.is_judged for r in group.rollouts):
+            if len(tasks := self._tasks.get(group, set())) != 1:
+                tasks.discard(asyncio.current_task())
+                return
+            await self._runner.finish_group(group, self._buffer.version)
+            if group in self._tasks:
+                self._record_progress(group, *group.rollouts)
                 del self._tasks[group]
                 self._buffer.add_judged(group)
                 if self._runs_in_background:
@@ -161,9 +167,9 @@ class Producer:
             self._failure = self._failure or error
             self._changed.set()
 
-    def _record_progress(self, group: Group, rollout: Rollout) -> None:
+    def _record_progress(self, group: Group, *rollouts: Rollout) -> None:
         if group in self._tasks:  # a judger can swallow the cancellation of an expired group
-            self._journal.record_progress(group, rollout)
+            self._journal.record_progress(group, *rollouts)
 
     def _raise_failure(self) -> None:
         if self._failure:

@@ -1,34 +1,46 @@
-"""Takes one rollout from its prompt to its verdict, in training and in evaluation alike."""
+"""Takes rollouts from their prompt to their verdicts, in training and in evaluation alike."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from typing import Protocol
 
 from xdapo.engine.protocol import TokenGenerator
 from xdapo.envs.agent_loop import AgentLoop
 from xdapo.types import Group, Problem, Rollout
 
-Score = Callable[[Problem, Rollout], Awaitable[None]]  # sets the rollout's verdict or error
+
+class Scoring(Protocol):
+    """Sets rollouts' verdicts or errors. `version` is the number of finished steps."""
+
+    async def score_response(self, problem: Problem, rollout: Rollout, version: int) -> None: ...
+
+    async def score_group(self, group: Group, version: int) -> None: ...
 
 
 class RolloutRunner:
-    """Runs an agent loop until the response ends, and then has the response scored."""
+    """Runs an agent loop until each response ends, and has the responses scored."""
 
-    def __init__(self, agent: AgentLoop, score: Score) -> None:
-        self.num_finished = 0  # how many responses it has seen to their verdict
+    def __init__(self, agent: AgentLoop, scorer: Scoring) -> None:
+        self.num_finished = 0  # responses
         self._agent = agent
-        self._score = score
+        self._scorer = scorer
 
     async def run(
         self,
         engine: TokenGenerator,
         group: Group,
         rollout: Rollout,
+        version: Callable[[], int],
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        """Completes the rollout. `on_progress` is called after each turn and after the verdict."""
+        """Completes one response. `on_progress` is called after each turn and after its verdict."""
         has_next_turn = True
         while has_next_turn:
             has_next_turn = await self._agent(engine, group, rollout)
             on_progress()
-        await self._score(group.problem, rollout)
+        await self._scorer.score_response(group.problem, rollout, version())
         self.num_finished += 1
         on_progress()
+
+    async def finish_group(self, group: Group, version: int) -> None:
+        """Settles the verdicts that depend on siblings. Call it once each of them has run."""
+        await self._scorer.score_group(group, version)

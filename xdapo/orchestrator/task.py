@@ -32,7 +32,9 @@ class TaskSetup:
         instructions = environment.instructions if environment else None
         self._renderer = Renderer(experiment.data, model.tokenizer, instructions)
         self.corpus: Corpus = make_corpus(experiment, sources, self._renderer, self._judger.accepts)
-        self.decoder = ResponseDecoder(model.decode, self._sampling.stop_ids)
+        added = model.tokenizer.added_tokens_decoder
+        special_ids = frozenset(token for token in added if added[token].special)
+        self.decoder = ResponseDecoder(model.decode, self._sampling.stop_ids, special_ids)
         self.sample_formatter = SampleFormatter(self.decoder, counts_turns=environment is not None)
         self._check(model)
 
@@ -43,7 +45,7 @@ class TaskSetup:
             self._renderer.observation_ids("", 0)  # the chat template may allow no second turn
         if isinstance(self._environment, DialogueEnvironment):
             for problem in problems:
-                self._environment.binder.check(problem)
+                self._environment.binder.check(problem.columns)
         highest = max(int(problem.prompt.max()) for problem in problems)
         if highest >= model.vocab_size:
             raise InputError(f"the tokenizer gives id {highest}, which {model.path} does not have")
@@ -88,17 +90,21 @@ class TaskSetup:
                 self._environment,
                 experiment.agent.max_turns,
                 self._renderer,
-                self.decoder.turn,
+                self.decoder,
             )
         scorer = Scorer(
             self._judger,
             experiment.judger,
-            self.decoder.last_turn,
-            experiment.overlong if is_training else None,
-            sampling.max_tokens,
+            self.decoder,
+            overlong=experiment.overlong if is_training else None,
+            max_tokens=sampling.max_tokens,
+            total_steps=experiment.steps,
+            is_training=is_training,
         )
         return RolloutRunner(agent, scorer)
 
     async def close(self) -> None:
-        """Ends the judger's worker processes."""
+        """Ends the worker processes of the judger and the environment."""
         await self._judger.close()
+        if self._environment:
+            await self._environment.close()

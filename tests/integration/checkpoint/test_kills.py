@@ -101,11 +101,11 @@ class Crashing(Simulation):
 
     crashes = 0
 
-    async def judge(self, problem, rollout):
+    async def score_response(self, problem, rollout, version):
         key = rollout.seed, rollout.versions[0][0]
         assert key not in self.judged
         try:
-            await super().judge(problem, rollout)
+            await super().score_response(problem, rollout, version)
         except asyncio.CancelledError:  # a judger may swallow it, and answer for an expired group
             rollout.verdict = Verdict(0.0, False)
         else:

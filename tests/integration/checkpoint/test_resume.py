@@ -111,7 +111,7 @@ def test_a_replay_generates_and_judges_nothing(monkeypatch, capsys):
     )
     with monkeypatch.context() as patch:
         patch.delattr(ServingEngine, "generate")
-        patch.delattr(Scorer, "__call__")
+        patch.delattr(Scorer, "_score")
         assert go("steps=5") == 0
     assert "replaying 1 steps" in capsys.readouterr().err
     assert len([sample for sample in lines("samples/*") if sample["fate"] == "trained"]) == 12
@@ -448,7 +448,7 @@ def test_a_judgers_usual_share_of_errors_is_not_judged_again(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(MasterOptimizer, "step", lambda *_: (_ for _ in ()).throw(RunError("stop")))
         assert go(*options) == 1
-    monkeypatch.delattr(Scorer, "__call__")
+    monkeypatch.delattr(Scorer, "_score")
     assert go(*options) == 0
     assert lines("metrics.jsonl")[0]["tokens/failed"] > 0
 

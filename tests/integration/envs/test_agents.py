@@ -20,6 +20,7 @@ from xdapo.checkpoint.frames import frame, read_frames
 from xdapo.data.prompts import Renderer
 from xdapo.engine.protocol import SamplingParams
 from xdapo.envs.agent_loop import SingleTurn
+from xdapo.envs.decoding import ResponseDecoder
 from xdapo.envs.environments import ToolEnvironment
 from xdapo.envs.multi_turn import MultiTurn
 from xdapo.errors import InputError
@@ -81,7 +82,7 @@ def make_agent(max_tokens=999, max_turns=8):
         ToolEnvironment(c.Tools(functions=[calculator])),
         max_turns,
         Renderer(c.Data(), TOKENIZER),
-        lambda turn: TOKENIZER.decode(turn[:-1]),
+        ResponseDecoder(TOKENIZER.decode, frozenset([EOS])),
     )
 
 

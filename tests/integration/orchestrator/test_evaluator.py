@@ -171,7 +171,7 @@ def test_eval_gives_an_export_the_figures_that_its_run_gave_it(with_sets, monkey
         ("def", "1 / 0", "ZeroDivisionError"),
         ("async def", "raise asyncio.CancelledError", "CancelledError"),
         ("async def", "raise SystemExit", "SystemExit"),
-        ("async def", "await asyncio.Event().wait()", "no result in 2 s\n"),
+        ("async def", "await asyncio.Event().wait()", "no result in 2 s (tiny.py, line"),
     ],
 )
 def test_a_metric_function_that_fails_costs_only_its_own_figure(

@@ -251,7 +251,7 @@ def test_a_model_that_the_hub_cannot_give_exits_with_2_and_no_traceback(monkeypa
         ("False", ["epochs=1"], 1, "the data ended before the first update"),
         ("False", ["filter=none", "overlong=none"], 1, "the run made no update"),
         ("1 / 0", [], 1, "first with ZeroDivisionError"),
-        ("0.5", [], 2, "Set filter.metric"),
+        ("0.5", ["filter.metric=style"], 2, "Set filter.metric"),
     ],
 )
 def test_a_run_that_cannot_learn_says_why_and_exports_nothing(

@@ -70,7 +70,7 @@ class RepeatableVerdicts(Simulation):
 
     pace = 0
 
-    async def judge(self, problem, rollout):
+    async def score_response(self, problem, rollout, version):
         for _ in range(random.Random(rollout.seed + self.pace).randrange(15)):
             await asyncio.sleep(0)
         luck = random.Random(rollout.seed + rollout.versions[0][0]).random()

@@ -274,3 +274,19 @@ def test_a_lambda_is_told_from_the_rest_of_its_line(define, place):
 
     assert stored() == stored(before="100") == stored(after="1")
     assert len({stored(body) for body in ("len(r)", "1", "2", "r and a", "r or a")}) == 5
+
+
+def test_a_decorators_argument_is_a_setting(define):
+    source = """
+import functools
+def scaled(factor):
+    def decorate(function):
+        @functools.wraps(function)
+        def wrapper(*arguments): return factor * function(*arguments)
+        return wrapper
+    return decorate
+def plain(response, answer): return 1
+judge = scaled(2)(plain)
+"""
+    same, other = define(source, "script"), define(source.replace("(2)", "(3)"), "config")
+    assert define(source, "config").text == same.text != other.text

@@ -1,6 +1,10 @@
+import re
+
 import pytest
+from pydantic import ValidationError
 
 from xdapo import config as c
+from xdapo.config.messages import explain
 from xdapo.config.overrides import apply_overrides
 
 
@@ -36,3 +40,19 @@ def test_the_engine_decides_whether_logprobs_are_comparable(engine, sampler, com
     loss = c.PolicyLoss(tis_cap=None)
     experiment = c.Experiment(name="x", steps=1, engine=engine, sampler=sampler, loss=loss)
     assert experiment.logprobs_are_comparable == comparable
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        *("sampler.samples", "sampler.prompts", "schedule.oversample", "evaluator.samples"),
+        *("engine.max_requests", "model.lora.rank", "trainer.passes"),
+        *("resources.nodes", "resources.workers_per_node"),
+    ],
+)
+def test_a_size_that_no_machine_could_hold_is_refused_with_its_limit(field):
+    with pytest.raises(ValidationError) as caught:
+        apply_overrides(c.Experiment(name="x", steps=1), [(field, "1000000000")])
+    assert re.search(
+        rf"{field.split('.')[-1]}.*(less than or equal to|the limit of) \d", explain(caught.value)
+    )

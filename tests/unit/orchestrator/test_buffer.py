@@ -138,10 +138,14 @@ def test_an_all_wrong_group_with_unequal_penalties_is_filtered():
     assert classify(group, c.DynamicSampling(metric="reward")) is FilterResult.KEPT
 
 
-def test_a_missing_filter_metric_is_an_error_and_never_falls_back_to_the_reward():
-    group = make_group([make_rollout([1], reward) for reward in (0.0, 1.0)])
-    with pytest.raises(InputError, match="'correct', but a verdict holds only: reward"):
-        classify(group, c.DynamicSampling())
+def test_the_default_filter_goes_by_the_reward_where_there_is_nothing_else():
+    def group(*rewards):
+        return make_group([make_rollout([1], reward) for reward in rewards])
+
+    assert classify(group(0.0, 1.0), c.DynamicSampling()) is FilterResult.KEPT
+    assert classify(group(0.5, 0.5), c.DynamicSampling()) is FilterResult.SAME_SCORE
+    with pytest.raises(InputError, match="'style', but a verdict holds only: reward"):
+        classify(group(0.0, 1.0), c.DynamicSampling(metric="style"))
 
 
 def test_a_cut_off_response_needs_no_reward_part():

@@ -6,7 +6,7 @@ from xdapo import config as c
 from xdapo.judge.math.extract import read_answer
 from xdapo.judge.math.plain import LONGEST_ANSWER, compare_plainly, plain_number, tidy
 from xdapo.judge.math.symbolic import SymbolicPool
-from xdapo.judge.protocol import Judger, right_or_wrong
+from xdapo.judge.protocol import TextJudger, right_or_wrong
 from xdapo.types import Problem, Verdict
 
 _MAX_INLINE_CHARACTERS = 100_000  # a longer response is read by a worker, under a deadline
@@ -14,7 +14,7 @@ _MAX_INLINE_CHARACTERS = 100_000  # a longer response is read by a worker, under
 _UNESCAPED = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f]|\t(?:ext|imes|heta|an)|\right")
 
 
-class MathJudger(Judger):
+class MathJudger(TextJudger):
     """Gives +1 if a response's final answer equals the gold, and -1 if it does not.
 
     Equal text and plain numbers are compared in this process. Algebra can take any time, so it runs

@@ -2,7 +2,7 @@
 
 import re
 
-from xdapo.judge.protocol import Judger, right_or_wrong
+from xdapo.judge.protocol import TextJudger, right_or_wrong
 from xdapo.types import Problem, Verdict
 
 _TAIL_CHARACTERS = 300
@@ -27,7 +27,7 @@ _EDITS = {
 }
 
 
-class StrictJudger(Judger):
+class StrictJudger(TextJudger):
     """Compares the last `Answer: x` line with the gold, as normalised strings."""
 
     def accepts(self, problem: Problem) -> bool:

@@ -1,15 +1,18 @@
 """Dynamic sampling: which judged groups are worth training on, and why the others are not."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from xdapo.config import DynamicSampling
-from xdapo.errors import InputError, RunError, format_error
+from xdapo.errors import InputError, RunError
 from xdapo.types import FilterResult, FinishReason, Group, Rollout, Verdict
+from xdapo.user_code.calls import call_on_loop
+from xdapo.user_code.errors import UserCodeError, report
 
+_KEEP_TIMEOUT_S = 45.0
 _ADVICE = {
     FilterResult.ALL_RIGHT: "The model already solves these problems: use harder ones.",
     FilterResult.ALL_WRONG: "The problems are too hard for this model: use easier ones, a stronger "
@@ -31,12 +34,17 @@ def classify(group: Group, config: DynamicSampling | None) -> FilterResult:
         return FilterResult.FAILED
     if config and config.keep:
         return _call_keep(config.keep, [verdict for _, verdict in judged])
-    if config is None or len({_metric(r, v, config.metric) for r, v in judged}) > 1:
+    if config is None:
         return FilterResult.KEPT
-    correctness = {verdict.correct for _, verdict in judged}
+    correctness, metric = {verdict.correct for _, verdict in judged}, config.metric
+    if metric == "correct" and None in correctness:  # the judger gives only rewards
+        metric = "reward"
+    if len({_metric(rollout, verdict, metric) for rollout, verdict in judged}) > 1:
+        return FilterResult.KEPT
     if correctness == {True}:
         return FilterResult.ALL_RIGHT
-    if correctness != {False}:
+    is_all_cut_off = all(rollout.finish is FinishReason.LENGTH for rollout, _ in judged)
+    if correctness != {False} and not is_all_cut_off:
         return FilterResult.SAME_SCORE
     # An all-wrong group goes by its commonest way of being wrong.
     ways = Counter(_way_of_being_wrong(rollout, verdict) for rollout, verdict in judged)
@@ -51,9 +59,10 @@ def _way_of_being_wrong(rollout: Rollout, verdict: Verdict) -> FilterResult:
 
 def _call_keep(keep: Callable[..., Any], verdicts: list[Verdict]) -> FilterResult:
     try:
-        answer = keep(verdicts)
-    except Exception as error:
-        raise RunError(f"filter.keep failed with {format_error(error)}") from None
+        answer = call_on_loop(keep, verdicts, _KEEP_TIMEOUT_S)
+    except UserCodeError as error:
+        report("filter.keep", error)
+        raise RunError(f"filter.keep failed with {error}") from None
     if not isinstance(answer, bool | np.bool_):
         raise RunError(f"filter.keep must return True or False, not {answer!r:.80}")
     return FilterResult.KEPT if answer else FilterResult.REFUSED
@@ -73,8 +82,11 @@ def _metric(rollout: Rollout, verdict: Verdict, name: str) -> float | None:
     return value
 
 
-def diagnose(outcomes: Counter[FilterResult], needed: int) -> str:
-    """Returns a message that says why too few groups were kept, and what to change."""
+def diagnose(outcomes: Counter[FilterResult], needed: int, groups: Iterable[Group]) -> str:
+    """Returns a message that says why too few groups were kept, and what to change.
+
+    `groups` are the latest that were judged. The judger's errors in them may be the real cause.
+    """
     always = (
         FilterResult.ALL_RIGHT,
         FilterResult.ALL_WRONG,
@@ -83,9 +95,11 @@ def diagnose(outcomes: Counter[FilterResult], needed: int) -> str:
     )
     shown = [outcome for outcome in _ADVICE if outcome in always or outcomes[outcome]]
     split = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in shown)
-    kept = outcomes[FilterResult.KEPT]
+    kept, advice = outcomes[FilterResult.KEPT], _ADVICE[max(shown, key=outcomes.__getitem__)]
+    if errors := [rollout.error for group in groups for rollout in group.rollouts if rollout.error]:
+        advice += f" The judger failed on {len(errors)} responses, first with {errors[0]}"
     return (
         f"too little learning signal: {kept} of {outcomes.total()} groups in a "
         f"row had both better and worse responses, and a batch needs {needed}. The others: "
-        f"{split}. {_ADVICE[max(shown, key=outcomes.__getitem__)]}"
+        f"{split}. {advice}"
     )

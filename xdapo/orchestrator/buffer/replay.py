@@ -174,7 +174,7 @@ class ReplayBuffer:
         """
         exhausted = self._low_signal.exhausted if len(self._ready) < self._prompts else None
         if exhausted and self._filter and self._filter.on_exhausted == "stop":
-            raise RunError(diagnose(exhausted, self._prompts))
+            raise RunError(diagnose(exhausted, self._prompts, self.record.judged))
         drained = self._source.remaining == 0 and not self._open and not self._retry_queue
         if len(self._ready) < self._prompts and not exhausted and not drained:
             return None
@@ -183,7 +183,7 @@ class ReplayBuffer:
         numbers = sorted(self._ready, key=lambda number: (number not in self._last_chance, number))
         batch = [self._ready[number] for number in numbers[: self._prompts]]
         if exhausted:
-            self.record.shortfall = diagnose(exhausted, self._prompts)
+            self.record.shortfall = diagnose(exhausted, self._prompts, self.record.judged)
             if not batch:
                 raise RunError(self.record.shortfall)
         if self._low_signal.exhausted:

@@ -1,0 +1,183 @@
+"""Calls a user's function, sync or async, with a deadline and a bound on the calls at once."""
+
+import asyncio
+import copy
+import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from xdapo.errors import RunError
+from xdapo.user_code.errors import UserCodeError, user_line
+from xdapo.user_code.pool import WorkerPool
+from xdapo.user_code.watchdog import GRACE_S, watched
+from xdapo.user_code.worker import Call
+from xdapo.utils.threads import in_own_thread
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How a user's functions are run. A config section with these three fields gives them."""
+
+    section: str | None  # its name, for messages; None if the user cannot set them
+    workers: int
+    timeout_s: float
+    processes: bool = False
+
+    @property
+    def deadline(self) -> str:
+        """The time limit, with the field that sets it."""
+        field = f" ({self.section}.timeout_s)" if self.section else ""
+        return f"{self.timeout_s:g} s{field}"
+
+    @property
+    def advice(self) -> str:
+        """What to do about a call that does not end."""
+        if not self.section:
+            return ""
+        return f"With {self.section}.processes=True, a timeout ends such a call."
+
+
+class UserCalls:
+    """Runs calls to some functions of the user's, which share one set of limits."""
+
+    def __init__(self, functions: Sequence[Callable[..., Any]], limits: Limits) -> None:
+        self._functions = functions
+        self._limits = limits
+        self._slots = asyncio.Semaphore(limits.workers)
+        self._pool = WorkerPool(functions, limits.section or "") if limits.processes else None
+        # Calls that have timed out but still run, and so keep their slots. Each says its line.
+        self._overdue: dict[asyncio.Task[Any], Callable[[], str]] = {}
+
+    async def run(self, call: Call) -> Any:
+        """Returns the call's result, or raises UserCodeError. The function gets its own copies."""
+        await self._take_slot()
+        if not self._pool:
+            return await self._run_here(call)
+        try:
+            return await self._pool.run(call, self._limits.timeout_s)
+        except TimeoutError:
+            raise UserCodeError(f"TimeoutError: no result in {self._limits.deadline}") from None
+        finally:
+            self._slots.release()
+
+    async def _take_slot(self) -> None:
+        """Waits for a free slot, and ends the run if only calls that never end hold them."""
+        while True:
+            stuck_before = set(self._overdue)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(GRACE_S):
+                    await self._slots.acquire()
+                    return
+            if len(stuck_before & self._overdue.keys()) >= self._limits.workers:
+                where = next(iter(self._overdue.values()))()
+                raise RunError(
+                    f"all {self._limits.workers} workers are stuck in calls that gave no result in "
+                    f"{self._limits.deadline}, such as at {where}. {self._limits.advice}"
+                )
+
+    async def _run_here(self, call: Call) -> Any:
+        """Runs the call in this process. Its slot is free only once it has really ended."""
+        running = _LocalCall(self._functions[call.function], call, self._limits)
+        task = asyncio.create_task(running.result())
+        task.add_done_callback(self._release)
+        try:
+            await asyncio.wait([task], timeout=self._limits.timeout_s)
+        finally:
+            if not task.done():
+                self._overdue[task] = running.current_line
+                if not running.is_on_thread:
+                    task.cancel()
+                running.is_abandoned = True
+        if not task.done():
+            cause = f"TimeoutError: no result in {self._limits.deadline}"
+            raise UserCodeError(cause, running.current_line())
+        return task.result()
+
+    def _release(self, task: asyncio.Task[Any]) -> None:
+        self._overdue.pop(task, None)
+        self._slots.release()
+        if not task.cancelled():
+            task.exception()  # or asyncio would complain of one that came too late to matter
+
+    async def close(self) -> None:
+        """Ends the worker processes, and gives up on the calls that are overdue."""
+        for task in list(self._overdue):
+            task.cancel()
+        if self._pool:
+            await self._pool.close()
+
+
+class _LocalCall:
+    """One call in the launcher: on a thread of its own, and for an async result on the loop."""
+
+    def __init__(self, function: Callable[..., Any], call: Call, limits: Limits) -> None:
+        self.is_on_thread = False
+        self.is_abandoned = False
+        self._function = function
+        self._call = call
+        self._limits = limits
+        self._thread: int | None = None
+        self._coroutine: Coroutine[Any, Any, Any] | None = None
+
+    async def result(self) -> Any:
+        call = self._call
+        try:
+            with watched(self._limits.timeout_s, self._limits.advice, self._blocks_loop):
+                if inspect.iscoroutinefunction(self._function):
+                    call = copy.deepcopy(call)
+                    value = self._function(*call.arguments, **call.keywords)
+                else:
+                    self.is_on_thread = True
+                    call, value = await in_own_thread(self._in_user_thread)
+                    self.is_on_thread = False
+                if inspect.isawaitable(value) and not self.is_abandoned:
+                    self._coroutine = self._in_user_coroutine(value)
+                    value = await self._coroutine
+                return call.convert(value)
+        except UserCodeError:
+            raise
+        except BaseException as error:  # SystemExit would end the loop, and a cancellation hide
+            raise UserCodeError.of(error) from None
+
+    def _in_user_thread(self) -> tuple[Call, Any]:
+        self._thread = threading.get_ident()
+        try:
+            call = copy.deepcopy(self._call)
+            return call, self._function(*call.arguments, **call.keywords)
+        except BaseException as error:
+            raise UserCodeError.of(error) from None
+
+    async def _in_user_coroutine(self, awaitable: Awaitable[Any]) -> Any:
+        return await awaitable
+
+    def _blocks_loop(self) -> bool:
+        return bool(self._coroutine and self._coroutine.cr_running)  # type: ignore[attr-defined]
+
+    def current_line(self) -> str:
+        """Returns the user's line at which the call is now."""
+        if self.is_on_thread:
+            frame = sys._current_frames().get(self._thread or 0)
+            return user_line(traceback.extract_stack(frame)) if frame else ""
+        frames, waiting = [], self._coroutine
+        while frame := getattr(waiting, "cr_frame", None):
+            frames.append((frame, frame.f_lineno))
+            waiting = getattr(waiting, "cr_await", None)
+        return user_line(traceback.StackSummary.extract(iter(frames)))
+
+
+def call_on_loop(function: Callable[..., Any], argument: Any, timeout_s: float) -> Any:
+    """Calls a function that must be quick, such as a filter, without leaving the event loop."""
+    try:
+        with watched(timeout_s, "", blocks_loop=lambda: True):
+            return _in_user_function(function, copy.deepcopy(argument))
+    except BaseException as error:
+        raise UserCodeError.of(error) from None
+
+
+def _in_user_function(function: Callable[..., Any], argument: Any) -> Any:
+    return function(argument)
