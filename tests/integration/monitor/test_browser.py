@@ -176,3 +176,78 @@ def test_runs_are_overlaid_by_step_or_time_with_their_differences(browser, run, 
         expect(page.locator("#evaluation .hoverlayer")).to_contain_text("<img src=x>")
         assert page.locator("img").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def with_metrics(run, folder, change):
+    """Returns a copy of the run with `change(row)` in place of each row of metrics."""
+    if not folder.exists():
+        shutil.copytree(run, folder)
+    rows = [change(row) for row in lines("metrics.jsonl", run)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "dashboard.html").write_bytes(snapshot(RunReader(folder)))
+    return folder
+
+
+def with_parts(run, folder, parts):
+    """Returns a copy of the run with only these reward parts, each given by step."""
+
+    def change(row):
+        rest = {key: value for key, value in row.items() if not key.startswith("rollout/parts/")}
+        step = row["step"]
+        return rest | {f"rollout/parts/{k}": v[step] for k, v in parts.items() if step in v}
+
+    return with_metrics(run, folder, change)
+
+
+def part_curves(page, place):
+    """Returns the points of each run's curve in one reward part's chart."""
+    plotted(page, selector := f"#parts .card:nth-child({place + 1}) .plot")
+    traces = page.locator(selector).evaluate("plot => plot.data")
+    return [dict(zip(trace["x"], trace["y"], strict=True)) for trace in traces]
+
+
+def test_each_reward_part_has_a_curve_in_the_saved_page_and_its_name_shows_as_text(
+    browser, run, tmp_path
+):
+    parts = {HOSTILE: {1: 0.5, 3: -2}, "math/accuracy": {1: 0, 2: 0.25, 3: 1}}
+    copy = with_parts(run, tmp_path / "run", parts)
+    with opened(browser, (copy / "dashboard.html").as_uri()) as page:
+        expect(page.locator("#parts h3")).to_have_text([SHOWN, "math/accuracy"])
+        assert [part_curves(page, n) for n in range(2)] == [[curve] for curve in parts.values()]
+        assert page.locator("img").count() == 0
+
+
+def test_reward_parts_appear_in_a_live_page_of_several_runs_once_there_are_any(
+    browser, run, tmp_path
+):
+    first, second = (with_parts(run, tmp_path / name, {}) for name in "ab")
+    with serving(first, second) as address, opened(browser, address) as page:
+        expect(page.locator("#training")).to_contain_text("Sampled accuracy")
+        expect(page.locator("#parts")).to_be_hidden()
+        with_parts(run, first, {HOSTILE: {1: 0.5, 2: 1}})
+        with_parts(run, second, {HOSTILE: {2: 0.25}, "length": {2: -1}})
+        expect(page.locator("#parts h3")).to_have_text([SHOWN, "length"])
+        assert part_curves(page, 0) == [{1: 0.5, 2: 1}, {2: 0.25}]
+        assert part_curves(page, 1) == [{2: -1}]
+        page.locator("#parts .plot").first.hover()
+        expect(page.locator("#parts .hoverlayer").first).to_contain_text(f"a {SHOWN}")
+        assert page.locator("img").count() == 0
+
+
+def test_a_judger_of_rewards_alone_shows_no_accuracy(browser, run, tmp_path):
+    def change(row):
+        accuracy = 0 if row["step"] == 3 else None  # as an older run with all cut off there
+        return row | {key: accuracy for key in row if "accuracy" in key}
+
+    copy = with_metrics(run, tmp_path / "run", change)
+    rows = lines("metrics.jsonl", copy)
+    with opened(browser, (copy / "dashboard.html").as_uri()) as page:
+        expect(page.locator("#grid td.text")).to_have_count(16)
+        expect(page.locator("#figure")).to_have_value("reward")
+        rewards = [row["eval/reward"] for row in rows if "eval/reward" in row]
+        assert plotted(page, "#evaluation .plot")["y"] == pytest.approx(rewards, rel=1e-3)
+        rewards = [row["rollout/reward"] for row in rows[1:]]
+        assert plotted(page, "#training .plot")["y"] == pytest.approx(rewards, rel=1e-3)
+        assert "accuracy" not in page.locator("main").text_content()
+        for word in ("solved", "learnt", "right"):
+            assert word not in page.locator("#problems").inner_html()

@@ -135,6 +135,58 @@ def test_a_judger_of_rewards_alone_gets_no_accuracy_from_a_collapse(tmp_path):
     assert states([RunReader(tmp_path)])[0]["sets"][0]["last"] == {"step": 5, "reward": -1}
 
 
+@pytest.mark.parametrize("prefix", ["eval/", "eval/named/"])
+@pytest.mark.parametrize(("cut_off", "scores"), [(1, [None]), (0.5, [0])])
+def test_an_evaluation_that_is_all_cut_off_has_no_accuracy_if_training_has_none(
+    tmp_path, prefix, cut_off, scores
+):
+    figures = {"reward": -1, "accuracy": 0, "pass@2": 0, "cut_off": cut_off, "mean_tokens": 9}
+    rows = [
+        {"step": 0, **{prefix + name: value for name, value in figures.items()}},
+        {"step": 1, "rollout/reward": 0.5, "rollout/accuracy": None},
+        {"step": 2, "rollout/reward": -1, "rollout/accuracy": 0},
+    ]
+    name = "named" if "named" in prefix else "default"
+    write(tmp_path / "metrics.jsonl", rows)
+    write(tmp_path / "samples/eval-000000.jsonl", [{"set": name, "correct": False}])
+    saved = saved_answers(RunReader(tmp_path))
+    [line], [shown] = saved["curves"]["lines"], saved["states"][0]["sets"]
+    assert "rollout/accuracy" not in line["series"]
+    for figure in ("accuracy", "pass@2"):
+        assert (prefix + figure in line["evaluations"]["series"]) == (cut_off < 1)
+        assert (figure in shown["last"]) == (cut_off < 1)
+    assert saved["grid/0"]["sets"][name]["problems"][0]["scores"] == scores
+
+
+@pytest.mark.parametrize("accuracies", [[0, 0], [None, 0.5, 0]])
+def test_a_real_accuracy_stays_even_if_it_is_zero_or_some_steps_lack_it(tmp_path, accuracies):
+    rows = [
+        {"step": n, "rollout/reward": 0, "rollout/accuracy": a} for n, a in enumerate(accuracies)
+    ]
+    write(tmp_path / "metrics.jsonl", rows)
+    [line] = curves([RunReader(tmp_path)])["lines"]
+    assert line["series"]["rollout/accuracy"]["y"] == accuracies
+
+
+def test_a_reward_part_is_averaged_over_the_seeds_that_have_it(tmp_path):
+    readers = [make_run(tmp_path / str(seed), [], seed=seed) for seed in range(2)]
+    key = "rollout/parts/a/b\nc"
+    for reader, values in zip(readers, ([1, None, 4], [3, None, None]), strict=True):
+        rows = [{"step": n, key: v, "rollout/parts/never": None} for n, v in enumerate(values)]
+        write(reader.path / "metrics.jsonl", rows)
+    curve = {"y": [2, None, 4], "low": [1, None, 4], "high": [3, None, 4]}
+    assert curves(readers)["lines"][0]["parts"]["series"] == {key: curve}
+
+
+def test_many_reward_parts_each_keep_a_coarser_curve(tmp_path):
+    rows = [{"step": n, f"rollout/parts/{n % 500}": n} for n in range(1, 1001)]
+    write(tmp_path / "metrics.jsonl", rows)
+    parts = curves([RunReader(tmp_path)])["lines"][0]["parts"]
+    assert (len(parts["series"]), parts["step"]) == (500, [*range(2, 1001, 2)])
+    points = zip(parts["step"], parts["series"]["rollout/parts/7"]["y"], strict=True)
+    assert [(step, y) for step, y in points if y] == [(8, 7), (508, 507)]
+
+
 def test_a_custom_metric_is_never_taken_for_a_set(tmp_path):
     write(tmp_path / "metrics.jsonl", [{"step": 0, "eval/reward": 1, "eval/custom/mean_tokens": 9}])
     [shown] = states([RunReader(tmp_path)])[0]["sets"]

@@ -8,6 +8,11 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
+from xdapo.monitor.dashboard.accuracy import (
+    NEEDS_CORRECTNESS,
+    is_false_accuracy,
+    reward_only_prefixes,
+)
 from xdapo.monitor.dashboard.reader import Row, RunReader, number
 from xdapo.monitor.dashboard.series import Table, plot, tabulate
 from xdapo.monitor.health import check_health, flatten_settings
@@ -18,7 +23,6 @@ from xdapo.monitor.status import HEARTBEAT_S
 _SILENCE_S = 9 * HEARTBEAT_S
 _RECENT_STEPS = 10  # over which speed is measured
 _IDENTITY_FIELDS = ("name", "work_dir")  # they tell runs apart, and are no difference between them
-_NEEDS_CORRECTNESS = re.compile(r"accuracy|pass@|maj@")
 
 
 def curves(readers: list[RunReader]) -> Row:
@@ -95,7 +99,9 @@ def _state(reader: RunReader, name: str) -> Row:
         "warnings": reader.cached(
             "metrics.jsonl", f"health {config}", lambda: [*check_health(rows, settings).values()]
         ),
-        "sets": reader.cached("metrics.jsonl", "sets", lambda: _evaluations(rows)),
+        "sets": reader.cached(
+            "metrics.jsonl", "sets", lambda: _evaluations(rows, reward_only_prefixes(reader))
+        ),
         "spent_s": {
             part: number(float(table[f"time/{part}_s"].sum()))
             for part in ("rollout", "train", "load", "eval", "other")
@@ -107,7 +113,7 @@ def _state(reader: RunReader, name: str) -> Row:
     }
 
 
-def _evaluations(rows: list[Row]) -> list[Row]:
+def _evaluations(rows: list[Row], reward_only: set[str]) -> list[Row]:
     """Returns each evaluation set's first and latest figures.
 
     The keys directly under `eval/` count as a set, "default", only if no set has a name.
@@ -126,9 +132,9 @@ def _evaluations(rows: list[Row]) -> list[Row]:
             | {"step": row["step"]}
             for row in evaluated[:1] + evaluated[-1:]
         ]
-        if not has_accuracy(evaluated, prefix):
+        if prefix in reward_only or not has_accuracy(evaluated, prefix):
             ends = [
-                {k: v for k, v in end.items() if not _NEEDS_CORRECTNESS.match(k)} for end in ends
+                {k: v for k, v in end.items() if not NEEDS_CORRECTNESS.match(k)} for end in ends
             ]
         if ends:
             sets.append({"name": name, "prefix": prefix, "first": ends[0], "last": ends[1]})
@@ -136,7 +142,13 @@ def _evaluations(rows: list[Row]) -> list[Row]:
 
 
 def _table(reader: RunReader) -> Table:
-    return reader.cached("metrics.jsonl", "table", lambda: tabulate(reader.metrics()))
+    """Returns a run's metrics by column, without the accuracies that measure nothing."""
+
+    def build() -> Table:
+        table, reward_only = tabulate(reader.metrics()), reward_only_prefixes(reader)
+        return {k: column for k, column in table.items() if not is_false_accuracy(k, reward_only)}
+
+    return reader.cached("metrics.jsonl", "table", build)
 
 
 def _settings(reader: RunReader) -> dict[str, str]:

@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from xdapo.checkpoint.folder import path_of, sample_file
+from xdapo.monitor.dashboard.accuracy import reward_only_prefixes
 from xdapo.monitor.dashboard.reader import Row, RunReader, number
 
 _MAX_COLUMNS, _MAX_PROBLEMS = 32, 1000  # of a grid
@@ -98,12 +99,16 @@ def grid(reader: RunReader) -> Row:
     steps = grid_steps(reader)
     paths = [sample_file("eval", step) for step in steps]
     reader.forget("scores", keep=set(paths))
+    # The figures of a set with no name are directly under "eval/".
+    reward_only = {"eval/default/" if p == "eval/" else p for p in reward_only_prefixes(reader)}
     sets: defaultdict[str, dict[str, Row]] = defaultdict(dict)
     for column, path in enumerate(paths):
         scores = reader.cached(path, "scores", partial(_scores, reader, path))
         for (name, key), (text, score) in scores.items():
             blank = {"id": key, "problem": text, "scores": [None] * len(steps)}
-            sets[name].setdefault(key, blank)["scores"][column] = score
+            problem = sets[name].setdefault(key, blank)
+            if f"eval/{name}/" not in reward_only:
+                problem["scores"][column] = score
     return {
         "steps": steps,
         "sets": {name: _sort_by_kind(list(p.values())) for name, p in sets.items()},

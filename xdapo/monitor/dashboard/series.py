@@ -18,6 +18,8 @@ Reduction = Callable[..., Any]  # such as `np.nanmean`
 
 _MAX_STEPS, _MAX_UPDATES = 5000, 10_000  # points in a line; more are merged
 _MAX_FIGURES = 500_000  # in all of a line's evaluations, about 3.5 MB
+_MAX_PART_POINTS = 250_000  # in all of a line's reward parts
+_PARTS = "rollout/parts/"
 _TIMES = ("time/rollout_s", "time/train_s", "time/load_s", "time/eval_s")
 _PER_UPDATE = ("grad_norm", "clip_fraction", "max_log_ratio")
 _PLOTTED = re.compile(
@@ -63,7 +65,7 @@ def _rows(table: Table, chosen: NDArray[np.bool_]) -> Table:
 def _line(tables: list[Table]) -> dict[str, Any]:
     """Returns the curves of runs that have the same steps.
 
-    "series" share the line's x values; "evaluations", and each of "updates", have their own.
+    "series" share the line's x values; "evaluations", "parts" and each of "updates" have their own.
     """
     steps, keys = tables[0]["step"], sorted(set().union(*tables))
     stride, absent = max(1, math.ceil(len(steps) / _MAX_STEPS)), np.full(len(steps), np.nan)
@@ -74,6 +76,7 @@ def _line(tables: list[Table]) -> dict[str, Any]:
 
     wall = aligned("wall").mean(axis=0)
     figures = {key: aligned(key) for key in keys if key.startswith("eval/")}
+    parts = {key: aligned(key) for key in keys if key.startswith(_PARTS)}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # means over nothing
         return {
             **_axes(steps, wall, stride),
@@ -82,6 +85,7 @@ def _line(tables: list[Table]) -> dict[str, Any]:
                 for key in filter(_PLOTTED.fullmatch, keys)
             },
             "evaluations": _evaluations(figures, steps, wall),
+            "parts": _reward_parts(parts, steps, wall),
             "updates": {
                 name: _by_update([aligned(key) for key in update_keys], steps, wall)
                 for name in _PER_UPDATE
@@ -102,6 +106,20 @@ def _evaluations(figures: dict[str, Column], steps: Column, wall: Column) -> dic
     places = np.union1d(places[:: max(stride, 1)], places[-1:])
     series = {key: _curve(values[:, places], 1, np.mean) for key, values in figures.items()}
     return _axes(steps[places], wall[places], 1) | {"series": series}
+
+
+def _reward_parts(parts: dict[str, Column], steps: Column, wall: Column) -> dict[str, Any]:
+    """Returns a curve for each reward part. The more parts there are, the more steps are merged.
+
+    A rare part may never occur in all seeds at once, so its mean is over those that have it.
+    """
+    stride = max(1, math.ceil(len(steps) * max(1 / _MAX_STEPS, len(parts) / _MAX_PART_POINTS)))
+    series = {
+        key: _curve(values, stride, np.nanmean, needs_all_runs=False)
+        for key, values in parts.items()
+        if np.isfinite(values).any()
+    }
+    return (_axes(steps, wall, stride) if series else {}) | {"series": series}
 
 
 def _update_keys(name: str, keys: list[str]) -> list[str]:
@@ -129,11 +147,15 @@ def _axes(steps: Column, wall: Column, stride: int) -> dict[str, Any]:
     return {name: _as_list(_merged(values, stride, np.nanmax), 8) for name, values in axes.items()}
 
 
-def _curve(values: Column, stride: int, merge: Reduction) -> dict[str, Any]:
+def _curve(
+    values: Column, stride: int, merge: Reduction, needs_all_runs: bool = True
+) -> dict[str, Any]:
     """Returns the mean of `values` [runs, points] over runs and, for several, the range."""
-    parts: dict[str, Reduction] = {"y": np.mean}
+    parts: dict[str, Reduction] = {"y": np.nanmean}
     if len(values) > 1:
-        parts |= {"low": np.min, "high": np.max}
+        parts |= {"low": np.nanmin, "high": np.nanmax}
+    if needs_all_runs:
+        values = np.where(np.isnan(values).any(axis=0), np.nan, values)
     return {
         name: _as_list(_merged(over_runs(values, axis=0), stride, merge), 4)
         for name, over_runs in parts.items()

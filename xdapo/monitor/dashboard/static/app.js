@@ -64,6 +64,7 @@ function drawCharts() {
   const { lines } = page.curves;
   drawHeadline();
   drawTraining(lines);
+  drawRewardParts(lines);
   drawCosts(lines, lines[lineOf(Number($("run").value))], chosenRun());
 }
 

@@ -14,6 +14,7 @@ const TRAINING = [
   ["Responses", { "rollout/cut_off": "cut off", "rollout/no_answer": "no answer" }, "share"],
   ["Groups kept", { "rollout/kept": "" }, "share"],
 ];
+const PARTS = "rollout/parts/";
 const TIMES = { rollout: "generating", train: "training", load: "loading weights", eval: "evaluating", other: "starting and saving" };
 const FATES = ["trained", "filtered", "expired", "failed", "pending"];
 
@@ -80,7 +81,7 @@ function lineTraces(line, ...how) {
 
 // The band is the range of the seeds or, for one run, the figure's interval.
 function curveTraces(line, index, key, note, dash, timeUnit) {
-  const part = key.startsWith("eval/") ? line.evaluations : line;
+  const part = key.startsWith("eval/") ? line.evaluations : key.startsWith(PARTS) ? line.parts : line;
   const curve = line.updates[key] ?? part.series[key];
   if (!curve) return [];
   const at = (values) => points(line.updates[key] ?? part, values, timeUnit);
@@ -93,9 +94,11 @@ function curveTraces(line, index, key, note, dash, timeUnit) {
   return [...band, { ...own, ...style, mode, name: plainName(`${line.label} ${note}`) }];
 }
 
+const withSeedsAhead = (lines) => lines.flatMap((line) => [line, ...line.ahead]);
+
 function chosenTimeUnit(lines) {
   if ($("axis").value === "step") return null;
-  const longest = Math.max(...lines.flatMap((line) => [line, ...line.ahead]).map((line) => line.wall.at(-1) ?? 0));
+  const longest = Math.max(...withSeedsAhead(lines).map((line) => line.wall.at(-1) ?? 0));
   return longest > 7200 ? { name: " h", seconds: 3600 } : longest > 120 ? { name: " min", seconds: 60 } : { name: " s", seconds: 1 };
 }
 
@@ -115,15 +118,33 @@ function drawEvaluation(lines, keyOf, isShare) {
 
 function drawTraining(lines) {
   const timeUnit = chosenTimeUnit(lines);
+  const hasAccuracy = withSeedsAhead(lines).some((line) => "rollout/accuracy" in line.series);
   TRAINING.forEach(([title, keys, kind], place) => {
+    const box = card("training", place);
+    box.hidden = "rollout/accuracy" in keys && !hasAccuracy;
+    if (box.hidden) return;
     const parts = Object.entries(keys);
     const legend = parts.length > 1
       ? parts.map(([, note], n) => make("span", {}, make("i", { className: "swatch dashed", style: n ? "" : "border-top-style: solid" }), note))
       : [];
     const traces = () => lines.flatMap((line, n) =>
       parts.flatMap(([key, note], part) => lineTraces(line, n, key, note, part ? "dot" : "solid", timeUnit)));
-    chart(card("training", place), title, legend, traces, { isShare: kind === "share", timeUnit });
+    chart(box, title, legend, traces, { isShare: kind === "share", timeUnit });
   });
+}
+
+// Each part has a chart of its own, since their scales differ and the colours stand for runs.
+function drawRewardParts(lines) {
+  const timeUnit = chosenTimeUnit(lines);
+  const keys = [...new Set(withSeedsAhead(lines).flatMap((line) => Object.keys(line.parts.series)))].sort();
+  $("parts").hidden = !keys.length;
+  keys.forEach((key, place) => {
+    const name = key.slice(PARTS.length);
+    const traces = () => lines.flatMap((line, n) => lineTraces(line, n, key, name, "solid", timeUnit));
+    chart(card("parts", place), name, [], traces, { timeUnit });
+  });
+  // A resume from an earlier step can take a part away.
+  [...$("parts").querySelectorAll(".card")].slice(keys.length).forEach((box) => box.remove());
 }
 
 function drawCosts(lines, line, run) {

@@ -24,7 +24,9 @@ async function loadGrid() {
 function drawGrid() {
   const set = $("set").value, { steps = [], sets = {} } = grid.data ?? {};
   const { counts = {}, problems = [] } = Object.hasOwn(sets, set) ? sets[set] : {};
-  $("kinds").replaceChildren(...Object.entries(counts).map(([kind, count]) => {
+  const hasScores = problems.some((problem) => problem.scores.some((score) => score != null));
+  if (!hasScores) grid.kind = null;
+  $("kinds").replaceChildren(...Object.entries(hasScores ? counts : {}).map(([kind, count]) => {
     const onclick = () => {
       grid.kind = grid.kind === kind ? null : kind;
       drawGrid();
@@ -40,7 +42,7 @@ function drawGrid() {
     make("td", { className: "text" }, problem.problem),
     make("td", { className: problem.kind }, problem.kind),
     problem.scores.map((score, n) => cell(problem, score, steps[n])));
-  const headings = ["Problem (filled means right)", "", ...steps.map((step) => make("th", { className: "cell" }, step))];
+  const headings = [hasScores ? "Problem (filled means right)" : "Problem", "", ...steps.map((step) => make("th", { className: "cell" }, step))];
   paged($("grid"), headings, problems.filter((p) => !grid.kind || p.kind === grid.kind), row, "No evaluated problem to show.");
 }
 
