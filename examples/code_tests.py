@@ -119,7 +119,8 @@ experiment = c.Experiment(
     # With more workers than cores, right code could miss that deadline.
     judger=c.FunctionJudger(function=reward, workers=2),
     filter=c.DynamicSampling(metric="reward", on_exhausted="train"),
-    sampler=c.Sampler(prompts=4, samples=8, max_tokens=128, temperature=0.8),
+    # Stopping at the closing fence keeps right code from being cut off in the prose after it.
+    sampler=c.Sampler(prompts=4, samples=8, max_tokens=192, temperature=0.8, stop=["\n```\n"]),
     trainer=c.Trainer(lr=1e-5, pack_tokens=2048),
     evaluator=c.Evaluator(every=4),
 )

@@ -3,7 +3,8 @@
     python -m xdapo.launch examples/json_extraction.py [key=value ...]
 
 It takes a few minutes on a laptop's CPU, and MODEL_PATH picks another model. The evaluation shares
-no sentence template, name or city with training. All of them are model-written.
+no sentence template, name or city with training. All of them are model-written. The gain is mostly
+in the format: the untrained model usually finds the fields, but wraps them in prose.
 
 To adapt it, change FIELDS and TEMPLATE, and set `train` and `eval` to your own rows or files. A
 row's `answer` is the right object, as JSON text.
