@@ -25,5 +25,12 @@ if [ "$(cat .venv-vllm/installed 2>/dev/null)" != "$state" ]; then
     fi
     echo "$state" >.venv-vllm/installed
 fi
+# Exports are also loaded by transformers 4.57, which is set apart to use the same torch.
+if [ ! -d .venv-vllm/transformers-4.57 ]; then
+    "$python" -m pip --quiet --disable-pip-version-check install --no-compile --no-deps \
+        --target .venv-vllm/transformers-4.57 \
+        "transformers==4.57.*" "huggingface_hub==0.36.*" "tokenizers==0.22.*"
+fi
+export XDAPO_TEST_TRANSFORMERS_4="$PWD/.venv-vllm/transformers-4.57"
 "$python" -c 'import importlib.util as u; assert u.find_spec("vllm")' # or all would be skipped
 exec launch/offline.sh "$python" -m pytest -m "vllm or cluster" "$@"

@@ -12,13 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from xdapo.checkpoint.checkpoints import best_step
 from xdapo.checkpoint.folder import RunFolder
 from xdapo.config import Experiment
 from xdapo.config.loading import load_experiment
 from xdapo.errors import InputError, XdapoError
 from xdapo.monitor.console import show_config, show_evaluation, show_notices
-from xdapo.monitor.metrics import eval_scores
 from xdapo.types import Metrics
 from xdapo.utils.disk import write_atomically
 from xdapo.utils.process import drop_locals, prefer_huge_pages, release_gpu_memory
@@ -48,7 +46,7 @@ class TrainResult:
     model_path: Path
     """The model after the last step, for `from_pretrained`."""
     best_model_path: Path | None
-    """The exported model with the best evaluation, or None if none was evaluated."""
+    """The model with the best evaluation, `hf/best`, or None if none was evaluated."""
     metrics: list[Metrics] = field(repr=False)
     """The rows of metrics.jsonl: one for each step, after one for the first evaluation."""
 
@@ -92,22 +90,26 @@ async def train_async(
 
 
 async def _train(run: "PreparedRun") -> TrainResult:
+    from xdapo.orchestrator.exporter import add_missing_best
     from xdapo.orchestrator.loop import train_run
 
-    await train_run(run)
+    if run.resume_point:
+        await train_run(run)
+    else:
+        with run.resources:
+            await run_to_completion(add_missing_best(run.spec, run.folder))
     folder = run.folder
-    exports = {step: path.absolute() for step, path in folder.exports_by_step().items()}
-    best = best_step(exports, eval_scores(folder.rows))
+    best = folder.export_path("best").absolute()
     return TrainResult(
         folder=folder.path.absolute(),
         model_path=folder.export_path("final").absolute(),
-        best_model_path=None if best is None else exports[best],
+        best_model_path=best if best.exists() else None,
         metrics=folder.rows,
     )
 
 
 def evaluate(experiment: Experiment, *, samples: str | os.PathLike[str] | None = None) -> Metrics:
-    """Scores the experiment's model on its evaluation sets, and trains nothing.
+    """Scores the experiment's model, or its `checkpoint.start_from`, and trains nothing.
 
     It returns the metrics that `xdapo eval` prints, such as `eval/accuracy`. `samples` names a
     new file, which gets a JSON line for each response.

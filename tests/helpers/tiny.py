@@ -87,7 +87,8 @@ UNEVEN = {
 
 
 def make_model(name="llama", seed=0, **changes):
-    model_type, own = (ALL | MOE | UNEVEN)[name]
+    """`name` is one of the above, or a model type of transformers."""
+    model_type, own = (ALL | MOE | UNEVEN).get(name, (name, {}))
     shape = {
         "vocab_size": VOCABULARY,
         "hidden_size": 32,

@@ -37,11 +37,22 @@ def write_state(folder: Path, header: Record, groups: list[Record]) -> None:
     write_atomically(folder / _STATE, map(frame, [first, *groups]))
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    """Reads a checkpoint's state and checks every file's checksum, or raises DamageError."""
+def is_checkpoint(path: Path) -> bool:
+    """Returns whether a folder is a checkpoint, whole or not."""
+    return (path / _STATE).exists() or any(path.glob("weights-*"))
+
+
+def read_state(path: Path) -> tuple[Record, list[Record]]:
+    """Returns a checkpoint's header and groups, as far as they are whole."""
     records = (record for record, _ in read_frames(path / _STATE))
     header, groups = next(records, {}), list(records)
     check_format(header.get("format_version", 0), path)
+    return header, groups
+
+
+def open_checkpoint(path: Path, checks_files: bool = True) -> Checkpoint:
+    """Reads a checkpoint's state and checks every file's checksum, or raises DamageError."""
+    header, groups = read_state(path)
     if header.get("groups") != len(groups):
         raise DamageError(f"the checkpoint {path} is damaged: {_STATE} is missing or not whole")
 
@@ -54,8 +65,9 @@ def open_checkpoint(path: Path) -> Checkpoint:
         except OSError as error:
             raise InputError(f"cannot read {path / name}: {error.strerror}") from None
 
-    with ThreadPoolExecutor(_READERS) as readers:
-        list(readers.map(check, header["files"]))
+    if checks_files:
+        with ThreadPoolExecutor(_READERS) as readers:
+            list(readers.map(check, header["files"]))
     return Checkpoint(path.absolute(), header, groups)
 
 

@@ -20,6 +20,7 @@ from xdapo.utils.disk import explain_write_errors, remove, remove_scratch, write
 from xdapo.version import __version__
 
 _RESULTS = ("metrics.jsonl", "samples", "hf/*", "checkpoints/*", "journal/*")
+_EXPORT_NOTE = "xdapo.json"  # in an export: the step of its weights
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class RunFolder:
             ) from None
         if stored["format_version"] > 1:
             return stored
-        if any(self.path.glob("hf/*")) or any(row["step"] for row in self._read_rows()[0]):
+        if any(self.path.glob("hf/*")) or any(row["step"] for row in read_metrics(self.path)[0]):
             raise InputError(
                 f"{self.path} already holds a run of format 1, which has no checkpoints, and is "
                 f"left as it is: {advice}. MODEL_PATH can start from a model in its hf/"
@@ -61,7 +62,7 @@ class RunFolder:
         """Returns "full" or "small", if the folder holds a step of a config that has both sizes."""
         with suppress(InputError):
             stored = self.stored_config()
-            if stored and stored["size"] and any(row["step"] for row in self._read_rows()[0]):
+            if stored and stored["size"] and any(row["step"] for row in read_metrics(self.path)[0]):
                 return str(stored["size"]).split()[0]
         return None
 
@@ -80,22 +81,10 @@ class RunFolder:
         except OSError as error:  # some cluster file systems have no locks
             log.warning("cannot lock %s against a second launcher: %s", self.path, error)
         os.register_at_fork(after_in_child=self._lock.close)  # or a judger's orphan would hold it
-        self.rows, self._is_torn = self._read_rows()
+        self.rows, self._is_torn = read_metrics(self.path)
 
     def close(self) -> None:
         self._lock.close()
-
-    def _read_rows(self) -> tuple[list[Record], bool]:
-        """Returns the rows of metrics.jsonl, and whether a torn line follows them."""
-        try:
-            content = self._metrics.read_bytes() if self._metrics.exists() else b""
-            *lines, rest = content.split(b"\n")
-            rows = [json.loads(line) for line in lines if line.strip()]
-            if not all(isinstance(row["step"], int) for row in rows):
-                raise ValueError("a step is no integer")
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise InputError(f"cannot read {self._metrics} ({error}): mend or move it") from None
-        return rows, bool(rest)
 
     def last_step(self) -> int:
         return int(self.rows[-1]["step"]) if self.rows else 0
@@ -161,11 +150,14 @@ class RunFolder:
     def export_path(self, name: str) -> Path:
         return self.path / "hf" / name
 
-    def exports_by_step(self) -> dict[int, Path]:
-        """Returns the exported models of a finished run."""
-        named = {path.name.removeprefix("step-"): path for path in self.path.glob("hf/step-*")}
-        exports = {int(name): path for name, path in named.items() if name.isdecimal()}
-        return exports | {self.last_step(): self.export_path("final")}
+    def exports_of(self, step: int) -> list[Path]:
+        """Returns the exported models that hold the weights of this step."""
+        paths = [self.export_path(f"step-{step}")]
+        if step == self.last_step():
+            paths.append(self.export_path("final"))
+        if export_step(self.export_path("best")) == step:
+            paths.append(self.export_path("best"))
+        return [path for path in paths if path.is_dir()]
 
     def rename_final_export(self, step: int) -> None:
         """Renames hf/final after its step, because the run is being extended."""
@@ -188,6 +180,8 @@ class RunFolder:
         results = [*self.path.glob("samples/*.jsonl"), *self.path.glob("hf/step-*")]
         numbers = {path: re.fullmatch(r"\w+-(\d+)", path.stem) for path in results}
         later = [path for path, number in numbers.items() if number and int(number[1]) > step]
+        if (export_step(best := self.export_path("best")) or 0) > step:
+            later.append(best)
         choices = (self.path / "abandoned" / str(number) for number in itertools.count(1))
         aside = next(path for path in choices if not path.exists())
         rows = [row for row in self.rows if row["step"] <= step]
@@ -201,6 +195,31 @@ class RunFolder:
                 (target := aside / path.parent.name / path.name).parent.mkdir(exist_ok=True)
                 (shutil.copy if path in copied else os.rename)(path, target)
         return aside
+
+
+def read_metrics(run: Path) -> tuple[list[Record], bool]:
+    """Returns the rows of a run's metrics.jsonl, and whether a torn line follows them."""
+    path = run / "metrics.jsonl"
+    try:
+        *lines, rest = (path.read_bytes() if path.exists() else b"").split(b"\n")
+        rows = [json.loads(line) for line in lines if line.strip()]
+        if not all(isinstance(row["step"], int) for row in rows):
+            raise ValueError("a step is no integer")
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"cannot read {path} ({error}): mend or move it") from None
+    return rows, bool(rest)
+
+
+def write_export_step(export: Path, step: int) -> None:
+    write_atomically(export / _EXPORT_NOTE, [_line({"step": step})])
+
+
+def export_step(export: Path) -> int | None:
+    """Returns the step whose weights an export holds, or None if it does not say."""
+    try:
+        return int(json.loads((export / _EXPORT_NOTE).read_bytes())["step"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 def _line(row: Record) -> bytes:

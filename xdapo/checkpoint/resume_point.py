@@ -10,11 +10,13 @@ from xdapo.checkpoint.checkpoints import (
     DamageError,
     checkpoint_path,
     checkpoint_steps,
+    is_checkpoint,
     open_checkpoint,
 )
 from xdapo.checkpoint.folder import RunFolder
 from xdapo.checkpoint.frames import Record
 from xdapo.checkpoint.journal import Journal, Segment
+from xdapo.checkpoint.origin import Origin
 from xdapo.checkpoint.settings import Change, Settings
 from xdapo.config import Experiment
 from xdapo.errors import InputError
@@ -56,6 +58,7 @@ def prepare_resume(
     folder: RunFolder,
     experiment: Experiment,
     settings: Settings,
+    origin: Origin,
     *,
     total_draws: int | None,
     accept_changes: bool,
@@ -97,7 +100,7 @@ def prepare_resume(
     _set_aside_later_results(folder, journal, point, reached)
     if not reached and (changes or not stored):
         folder.discard_step_zero()
-    folder.write_config(settings.record)
+    folder.write_config(settings.record | {"origin": origin.as_record()})
     return point
 
 
@@ -125,17 +128,26 @@ def _newest_whole(run: Path) -> Checkpoint | None:
     return None
 
 
-def _fork_point(path: Path) -> Checkpoint:
+def open_start_checkpoint(experiment: Experiment, checks_files: bool = True) -> Checkpoint | None:
+    """Opens `checkpoint.start_from`, if it is set, and checks that the model's settings fit it."""
+    if not (path := experiment.checkpoint.start_from):
+        return None
+    checkpoint = _fork_point(Path(path).expanduser(), checks_files)
+    _check_model(checkpoint, Settings(experiment, data_digest="", problems=[]), experiment)
+    return checkpoint
+
+
+def _fork_point(path: Path, checks_files: bool = True) -> Checkpoint:
     """Opens the checkpoint of another run that `checkpoint.start_from` names."""
     if steps := checkpoint_steps(path):
         choices = ", ".join(str(checkpoint_path(path, step)) for step in steps)
         raise InputError(f"checkpoint.start_from names a run: choose one of {choices}")
-    if not any(path.glob("*.msgpack")) and not any(path.glob("weights-*")):
+    if not is_checkpoint(path):
         raise InputError(
             f"checkpoint.start_from: no checkpoint at {path}. They are in a run's checkpoints/; "
             "an exported model goes in MODEL_PATH"
         )
-    return open_checkpoint(path)
+    return open_checkpoint(path, checks_files)
 
 
 def _check_model(checkpoint: Checkpoint, settings: Settings, experiment: Experiment) -> None:

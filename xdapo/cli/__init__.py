@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from xdapo.cli import check, dashboard, data, doctor, evaluate, init, judge, simulate, train
+from xdapo.cli import check, dashboard, data, doctor, evaluate, export, init, judge, simulate, train
 from xdapo.errors import InputError, XdapoError
 from xdapo.monitor.console import say, show_notices
 from xdapo.utils.process import prefer_huge_pages
@@ -18,6 +18,7 @@ _FAILED, _BAD_INPUT, _STOPPED = 1, 2, 75  # exit statuses
 _COMMANDS = {
     "train": train,
     "eval": evaluate,
+    "export": export,
     "dashboard": dashboard,
     "check": check,
     "doctor": doctor,

@@ -4,6 +4,9 @@ import json
 import math
 from argparse import ArgumentParser, Namespace
 
+from xdapo.checkpoint.checkpoints import checkpoint_steps
+from xdapo.checkpoint.folder import RunFolder
+from xdapo.checkpoint.resume_point import open_start_checkpoint
 from xdapo.cli.common import add_config_arguments, load
 from xdapo.config import Experiment
 from xdapo.data.locate import is_on_hub, locate
@@ -31,6 +34,8 @@ def run(arguments: Namespace) -> None:
 
     if arguments.download:  # first: a machine with a network often lacks the run's devices
         _download(experiment)
+    if not checkpoint_steps(RunFolder(experiment).path):  # a fork that has begun needs no other run
+        open_start_checkpoint(experiment, checks_files=False)
     spec, task = prepare(experiment, gpu=gpu)
     report = make_report(experiment, spec, task.corpus)
     print(json.dumps(report) if arguments.json else as_text(report), flush=True)

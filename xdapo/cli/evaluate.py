@@ -1,4 +1,4 @@
-"""score a model or an export on a config's evaluation sets, and train nothing"""
+"""score a model, an export or a checkpoint on a config's evaluation sets, and train nothing"""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

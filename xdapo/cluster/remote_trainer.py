@@ -15,6 +15,7 @@ from xdapo.cluster.weight_transfer.stream import Manifest
 from xdapo.config import Experiment
 from xdapo.errors import InputError, TrainerLostError
 from xdapo.model.checksum import Checksums
+from xdapo.model.description import ModelDescription
 from xdapo.trainer.packing import Pack
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
@@ -27,8 +28,9 @@ _DEATH_NEWS_S = 2.0  # how much later than a peer's broken connection a death ma
 class RemoteTrainer:
     """Implements `Trainer` by making each call on all the ranks' actors."""
 
-    def __init__(self, experiment: Experiment, width: int) -> None:
+    def __init__(self, experiment: Experiment, width: int, description: ModelDescription) -> None:
         """`width` is the model's hidden size, by which work is balanced between the ranks."""
+        self.description = description
         self.ranks: list[ActorHandle] = []
         self.lost: asyncio.Future[BaseException] = asyncio.Future()  # set when any rank fails
         self._experiment = experiment
@@ -87,8 +89,10 @@ class RemoteTrainer:
             return None
         return {**parts[0], "files": {k: v for part in parts for k, v in part["files"].items()}}
 
-    async def restore(self, folder: Path, state: dict[str, Any]) -> None:
-        await self._on_all("restore", folder, state)
+    async def restore(
+        self, folder: Path, state: dict[str, Any], weights_only: bool = False
+    ) -> None:
+        await self._on_all("restore", folder, state, weights_only)
 
     def abandon(self) -> None:
         if self.ranks:

@@ -29,6 +29,7 @@ from xdapo.cluster.weight_transfer.channel import Channel
 from xdapo.engine.backend import EngineSetup
 from xdapo.engine.step_costs import fitted_costs
 from xdapo.errors import RunError
+from xdapo.model.description import describe_model
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.types import Metrics
 from xdapo.utils.tasks import cancel_all
@@ -43,7 +44,8 @@ class RayRuntime:
 
     def __init__(self, spec: RuntimeSpec, logs: Path) -> None:
         experiment = spec.experiment
-        self.trainer = RemoteTrainer(experiment, spec.model.hidden_size)
+        description = describe_model(spec.model, experiment.sampler.stop, spec.hardware.dtype)
+        self.trainer = RemoteTrainer(experiment, spec.model.hidden_size, description)
         self.engine = Router(experiment.engine.max_requests)
         self._spec = spec
         self._experiment = experiment

@@ -115,8 +115,8 @@ class TrainerActor(BaseActor):
     async def save(self, folder: Path, version: int) -> dict[str, Any] | None:
         return await self._compute(self.worker.save, folder, version)
 
-    async def restore(self, folder: Path, state: dict[str, Any]) -> None:
-        await self._compute(self.worker.restore, folder, state)
+    async def restore(self, folder: Path, state: dict[str, Any], weights_only: bool) -> None:
+        await self._compute(self.worker.restore, folder, state, weights_only)
 
     async def logprobs(self, pack: Pack) -> Floats:
         return await self._compute(self.worker.logprobs, pack)

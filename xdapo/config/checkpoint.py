@@ -22,11 +22,11 @@ class Checkpoint(Section):
 
     keep_best: bool = True
     """The step of the best evaluation gets a checkpoint, which is kept until there is a better
-    one."""
+    one. `hf/best` is written either way."""
 
     start_from: Text | None = None
     """The folder of another run's checkpoint, to fork from. A fork needs a `work_dir` of its
-    own."""
+    own. `xdapo eval` scores that checkpoint."""
 
     export_every: PositiveInt | None = None
-    """The steps between exports to `hf/step-N`. `None` exports only at the end."""
+    """The steps between exports to `hf/step-N`. `None` leaves only `hf/best` and `hf/final`."""

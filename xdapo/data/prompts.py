@@ -1,15 +1,17 @@
 """Turns a problem's messages into the token ids that the model is prompted with."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from jinja2 import TemplateError
 
 from xdapo.config import Data
+from xdapo.data.chat_template import read_chat_template
 from xdapo.errors import InputError
 from xdapo.types import Ids, Messages, Problem
 
@@ -25,16 +27,22 @@ log = logging.getLogger(__name__)
 class Renderer:
     """Renders messages with the chat template, and tokenizes them.
 
-    `instructions`, such as how to call tools, go at the end of the system message.
+    `instructions`, such as how to call tools, go at the end of the system message. A template that
+    reads the clock gets `now`, so that a prompt is the same whenever it is rendered.
     """
 
     def __init__(
-        self, config: Data, tokenizer: "PreTrainedTokenizerBase", instructions: str | None = None
+        self,
+        config: Data,
+        tokenizer: "PreTrainedTokenizerBase",
+        instructions: str | None = None,
+        now: datetime | None = None,
     ) -> None:
         self._config = config
         self._tokenizer = tokenizer
         self._instructions = instructions
-        self._template = _chat_template(config, tokenizer)
+        self._template = read_chat_template(config, tokenizer)
+        self._now = now or datetime.now()
 
     def render(self, problem: Problem) -> str:
         """Returns the problem's prompt as text."""
@@ -46,20 +54,48 @@ class Renderer:
             messages = [{"role": "system", "content": self._instructions}, *messages]
         return self._render(messages, f"problem {problem.id}")
 
-    def _render(self, messages: Messages, what: str) -> str:
+    def _render(
+        self,
+        messages: Messages,
+        what: str,
+        opens_turn: bool = True,
+        strftime_now: Callable[[str], str] | None = None,
+    ) -> str:
         if self._template is None:
             return "\n\n".join(message["content"] for message in messages)
+        clock = {"strftime_now": strftime_now or self._now.strftime}
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 chat_template=self._template,
-                add_generation_prompt=True,
+                add_generation_prompt=opens_turn,
                 tokenize=False,
-                **self._config.template_kwargs,
+                **(clock | self._config.template_kwargs),
             )
         except (TemplateError, TypeError) as error:
             raise InputError(f"the chat template fails on {what}: {error}") from None
         return text
+
+    def time_formats(self) -> set[str]:
+        """Returns the formats in which the chat template asks for the date or the time."""
+        formats = set()
+
+        def note(time_format: str) -> str:
+            formats.add(time_format)
+            return self._now.strftime(time_format)
+
+        if "strftime_now" in (self._template or ""):
+            self._render([{"role": "user", "content": "?"}], "a question", strftime_now=note)
+        return formats
+
+    def end_of_turn(self) -> str:
+        """Returns the text that the chat template puts after an answer, or "" if it shows none."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}]
+        try:
+            text = self._render(turns, "an answer", opens_turn=False)
+        except InputError:  # a template may be made for prompts alone
+            return ""
+        return text.partition(_PLACEHOLDER)[2]
 
     def observation_ids(self, observation: str, last_token: int) -> Ids:
         """Returns the tokens from the end of the model's turn to the start of its next one.
@@ -146,28 +182,3 @@ class Renderer:
             verbose=False,
         )
         return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
-
-
-def _chat_template(config: Data, tokenizer: "PreTrainedTokenizerBase") -> str | None:
-    """Returns the Jinja text that `data.chat_template` names, or None for plain text."""
-    if config.chat_template is None:
-        return None
-    template: str
-    if config.chat_template == "model":
-        if not tokenizer.chat_template:
-            raise InputError(
-                "the model has no chat template: set data.chat_template=none to prompt a base "
-                "model with plain text, or name a Jinja file"
-            )
-        template = tokenizer.get_chat_template()
-    else:
-        try:
-            template = Path(config.chat_template).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"cannot read data.chat_template: {error}") from None
-    for name in config.template_kwargs:
-        if name not in template:
-            raise InputError(
-                f"data.template_kwargs sets {name}, which the chat template never reads"
-            )
-    return template

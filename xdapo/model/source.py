@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -45,6 +46,7 @@ class ModelSource:
     stop_ids: frozenset[int]
     trust_remote_code: bool
     adapter: str | None = None  # a folder, to be merged into the weights at `path`
+    chat_template: str | None = None  # that of the run's exports, if it is not the tokenizer's
 
     @property
     def max_positions(self) -> int | None:
@@ -129,12 +131,17 @@ class ModelSource:
             raise _load_error("architecture", self.path, error) from None
 
 
-def find_model(config: Model, needs_weights: bool = True) -> ModelSource:
-    """Reads the config and tokenizer of a model folder, an adapter folder or a hub name."""
+def find_model(
+    config: Model, needs_weights: bool = True, uses_adapter_tokenizer: bool = True
+) -> ModelSource:
+    """Reads the config and tokenizer of a model folder, an adapter folder or a hub name.
+
+    An adapter's own tokenizer, chat template and stop ids come before those of its base.
+    """
     if config.path is None:
         raise InputError("no model: set MODEL_PATH or model.path")
     transformers.logging.disable_progress_bar()
-    path, adapter = _base_and_adapter(config.path, needs_weights)
+    path, adapter = base_and_adapter(config.path, needs_weights)
     trust = config.trust_remote_code
     try:
         model_config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
@@ -144,28 +151,55 @@ def find_model(config: Model, needs_weights: bool = True) -> ModelSource:
         raise
     except Exception as error:
         raise _load_error("config", path, error) from None
+    own = adapter if uses_adapter_tokenizer else None
+    tokenizer = _adapter_tokenizer(own, path, trust) if own else _load_tokenizer(path, trust)
+    return ModelSource(
+        path=path,
+        config=model_config,
+        tokenizer=tokenizer,
+        stop_ids=_stop_ids(
+            tokenizer, model_config.get_text_config(), read_generation_config(path, own)
+        ),
+        trust_remote_code=trust,
+        adapter=adapter,
+    )
+
+
+def _load_tokenizer(path: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise _load_error("tokenizer", path, error) from None
     # With its files missing, a tokenizer is built empty.
     if not tokenizer.encode("1 + 1", add_special_tokens=False):
         raise InputError(f"the model at {path} has no tokenizer files")
-    return ModelSource(
-        path=path,
-        config=model_config,
-        tokenizer=tokenizer,
-        stop_ids=_stop_ids(path, model_config, tokenizer),
-        trust_remote_code=trust,
-        adapter=adapter,
-    )
+    return tokenizer
+
+
+def _adapter_tokenizer(adapter: str, base: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    """Returns the adapter's tokenizer and chat template, or the base's where it has none."""
+    if any(Path(adapter).glob("tokenizer*")):
+        tokenizer = _load_tokenizer(adapter, trust_remote_code)
+        if not tokenizer.chat_template:
+            with suppress(InputError):  # the base need not have a tokenizer at all
+                tokenizer.chat_template = _load_tokenizer(base, trust_remote_code).chat_template
+        return tokenizer
+    tokenizer = _load_tokenizer(base, trust_remote_code)
+    if (template := Path(adapter, "chat_template.jinja")).is_file():
+        tokenizer.chat_template = template.read_text(encoding="utf-8")
+    return tokenizer
+
+
+def absolute_if_local(path: str) -> str:
+    """Returns a model's path in a form that holds in any working directory."""
+    return str(Path(path).absolute()) if Path(path).is_dir() else path
 
 
 def download(config: Model) -> None:
     """Puts a hub model's files in the cache: one format of its weights, and no subfolder."""
     if config.path is None:
         return
-    path, _ = _base_and_adapter(config.path, needs_weights=False)
+    path, _ = base_and_adapter(config.path, needs_weights=False)
     if Path(path).is_dir():
         return
     small_files = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
@@ -199,7 +233,7 @@ def _merge_overrides(stored: PreTrainedConfig, overrides: dict[str, Any]) -> dic
     return merged
 
 
-def _base_and_adapter(path: str, needs_weights: bool) -> tuple[str, str | None]:
+def base_and_adapter(path: str, needs_weights: bool) -> tuple[str, str | None]:
     """Returns the base model's path or hub name, and the adapter's folder if `path` is one."""
     folder = Path(path).expanduser()
     if not (settings := folder / "adapter_config.json").is_file():
@@ -217,7 +251,10 @@ def _locate(path: str, needs_weights: bool) -> str:
     folder = Path(path).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
-            raise InputError(f"{folder} is no model folder: it has no config.json")
+            advice = ""
+            if (folder / "state.msgpack").exists():
+                advice = ". It is a checkpoint, which `xdapo export` turns into a model"
+            raise InputError(f"{folder} is no model folder: it has no config.json{advice}")
         if (
             needs_weights
             and not any(folder.glob("*.safetensors"))
@@ -236,17 +273,21 @@ def _load_error(part: str, path: str, error: Exception) -> InputError:
     return InputError(f"cannot load the {part} of the model {path}{where}: {cause}")
 
 
-def _stop_ids(
-    path: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
-) -> frozenset[int]:
-    """Returns every end-of-sequence id. Nothing else of generation_config.json is used."""
-    holders = [tokenizer, config.get_text_config()]
+def read_generation_config(path: str, adapter: str | None) -> GenerationConfig | None:
+    """Returns the adapter's generation_config.json, else the model's, else None."""
+    if adapter and Path(adapter, "generation_config.json").is_file():
+        path = adapter
     try:
-        holders.append(GenerationConfig.from_pretrained(path))
+        return GenerationConfig.from_pretrained(path)
     except OSError:
         log.debug("%s has no generation_config.json", path)
+        return None
     except ValueError as error:
         raise _load_error("generation_config.json", path, error) from None
+
+
+def _stop_ids(*holders: object) -> frozenset[int]:
+    """Returns every end-of-sequence id of a tokenizer and configs."""
     ids: set[int] = set()
     for holder in holders:
         if (value := getattr(holder, "eos_token_id", None)) is not None:

@@ -19,12 +19,17 @@ def named_weights(model: nn.Module) -> dict[str, Tensor]:
 
     They are named as in a model without adapters, which are left out.
     """
-    saved = model.state_dict().keys()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
     parameters = {
         name.replace(".base_layer.", "."): weight for name, weight in model.named_parameters()
     }
-    return {name: weight for name, weight in parameters.items() if ".lora_" not in name} | buffers
+    own = {name: weight for name, weight in parameters.items() if ".lora_" not in name}
+    return own | saved_buffers(model)
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the buffers that are part of a saved model, by name."""
+    saved = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
 
 
 def as_in_checkpoint(

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import math
 from collections.abc import AsyncIterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 from xdapo.checkpoint.checkpoints import (
@@ -155,6 +156,7 @@ class CheckpointManager:
                 return
             header = {"step": step, "settings": self._resume_point.settings.text, **saved}
             header["buffer"] = snapshot["buffer"]
+            header["model"] = asdict(self._trainer.description)
             await asyncio.to_thread(write_state, scratch, header, snapshot["groups"])
         await asyncio.to_thread(self._prune, eval_scores)
 

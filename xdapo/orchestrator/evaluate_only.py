@@ -1,8 +1,11 @@
 """Evaluates a model once, on the devices and with the code of a run, and trains nothing."""
 
+import logging
 from contextlib import closing
 from pathlib import Path
 
+from xdapo.checkpoint.checkpoints import Checkpoint
+from xdapo.checkpoint.resume_point import open_start_checkpoint
 from xdapo.config import Experiment
 from xdapo.monitor.console import ProgressDisplay
 from xdapo.orchestrator.evaluator import Evaluation
@@ -13,30 +16,43 @@ from xdapo.resources.spec import RuntimeSpec
 from xdapo.user_code.watchdog import guarding_user_code
 from xdapo.utils.tasks import run_blocking
 
+log = logging.getLogger(__name__)
+
 
 def evaluate_model(experiment: Experiment, logs: Path) -> Evaluation:
-    """Scores the experiment's model on each evaluation set. Ray's actors write to `logs`."""
+    """Scores the experiment's model or `checkpoint.start_from`. Ray's actors write to `logs`."""
+    checkpoint = open_start_checkpoint(experiment)
     spec, task = prepare(experiment, trains=False)
     if spec.hardware.device.type == "cuda":
         check_fits_memory(experiment, spec, may_refuse=True, trains=False)
     with join_cluster(spec):
-        return run_blocking(_evaluate(spec, task, logs))
+        return run_blocking(_evaluate(spec, task, checkpoint, logs))
 
 
-async def _evaluate(spec: RuntimeSpec, task: TaskSetup, logs: Path) -> Evaluation:
+async def _evaluate(
+    spec: RuntimeSpec, task: TaskSetup, checkpoint: Checkpoint | None, logs: Path
+) -> Evaluation:
     async with open_runtime(spec, logs) as runtime:
         try:
             with guarding_user_code(logs):
-                return await supervise(runtime, _start_and_evaluate(runtime, task))
+                return await supervise(runtime, _start_and_evaluate(runtime, task, checkpoint))
         finally:
             await runtime.stop_engines()
             await task.close()
 
 
-async def _start_and_evaluate(runtime: Runtime, task: TaskSetup) -> Evaluation:
+async def _start_and_evaluate(
+    runtime: Runtime, task: TaskSetup, checkpoint: Checkpoint | None
+) -> Evaluation:
     evaluator = task.build_evaluator()
     with closing(ProgressDisplay()) as display:
         display.set_activity("starting")
         await runtime.start()
+        if checkpoint:
+            log.info("scoring %s", checkpoint.path)
+            async with runtime.training():
+                state = checkpoint.header["trainer"]
+                await runtime.trainer.restore(checkpoint.path, state, weights_only=True)
+                await runtime.sync_weights(checkpoint.step)
         display.set_activity("evaluating", evaluator.describe_progress)
         return await evaluator.run(runtime.engine)

@@ -6,6 +6,8 @@ A checkpoint is written
 - after a resume has replayed steps from the journal, and at the start of a fork,
 - and when the run finishes, fails or is interrupted.
 
+An evaluation's row is written before hf/best, which a resume then brings up to date.
+
 Each hook skips what is done already, so the same code completes a step that a crash cut short.
 """
 
@@ -26,10 +28,10 @@ from xdapo.monitor.monitor import Monitor
 from xdapo.orchestrator.buffer.ledger import GroupFate
 from xdapo.orchestrator.checkpoint_manager import CheckpointManager
 from xdapo.orchestrator.evaluator import Evaluator
+from xdapo.orchestrator.exporter import Exporter
 from xdapo.orchestrator.runtime import Runtime
 from xdapo.orchestrator.samples import SampleFormatter
 from xdapo.types import Metrics
-from xdapo.utils.disk import atomic_folder, explain_write_errors
 from xdapo.utils.tasks import run_to_completion
 from xdapo.utils.threads import in_own_thread
 
@@ -62,7 +64,7 @@ class Hooks:
         self._evaluator = evaluator
         self._monitor = monitor
         self._sample_formatter = sample_formatter
-        self._tokenizer = tokenizer
+        self._exporter = Exporter(experiment, folder, runtime.trainer.description, runtime.trainer)
         self._row: Metrics = {}  # the last step's line of metrics.jsonl
         self._launched = time.perf_counter()
         self._earlier_s: float = folder.rows[-1].get("time/wall_s", 0) if folder.rows else 0
@@ -77,6 +79,8 @@ class Hooks:
         if step > self._folder.last_step():
             await self._save_samples(settled, step)
             self._write_row(row)
+        if self._exporter.wanted_best() == step:  # its weights may be nowhere else
+            await self._update_best(step)
 
     async def on_start(self, step: int, has_replayed: bool) -> None:
         """Evaluates a new run's model, or completes the step that a resumed run stopped in."""
@@ -111,8 +115,9 @@ class Hooks:
         if self._experiment.evaluator:
             await self._evaluate(step)
             self._write_row(self._row)
+        await self._update_best(step, is_finished=True)
         await self._save_checkpoint()
-        final = await self._export("final")
+        final = await self._export("final", step)
         self._folder.write_callback_state(None)  # a stop does not hold for a longer run
         return final
 
@@ -130,14 +135,15 @@ class Hooks:
                 await self._save_checkpoint()
         finally:  # there may be room for the weights alone
             if await self._runtime.trainer.has_learnt():
-                log.info("the weights so far are in %s", await self._export("stopped"))
+                log.info("the weights so far are in %s", await self._export("stopped", None))
 
     async def _export_evaluate_and_checkpoint(self, step: int) -> None:
         if is_training_row(self._row) and _divides(self._experiment.checkpoint.export_every, step):
-            await self._export(f"step-{step}")
+            await self._export(f"step-{step}", step)
         if self._is_evaluation_due(step):
             await self._evaluate(step)
         self._write_row(self._row)
+        await self._update_best(step)
         if self._is_checkpoint_due(step):
             await self._save_checkpoint()
 
@@ -206,20 +212,18 @@ class Hooks:
         self._monitor.set_activity("saving")
         await run_to_completion(self._checkpoints.save(eval_scores(self._folder.rows)))
 
-    async def _export(self, name: str) -> Path:
-        """Writes the model to hf/`name`. Only hf/stopped is ever replaced."""
+    async def _export(self, name: str, step: int | None) -> Path:
+        """Writes the model to hf/`name`, unless that is there already and is not hf/stopped."""
         target = self._folder.export_path(name)
-
-        async def export() -> None:
-            async with atomic_folder(target) as scratch:
-                await self._runtime.trainer.export(scratch)
-                with explain_write_errors(target):
-                    self._tokenizer.save_pretrained(scratch)
-
         if name == "stopped" or not target.exists():
             self._monitor.set_activity("saving")
-            await run_to_completion(export())
+            await run_to_completion(self._exporter.export(name, step))
         return target
+
+    async def _update_best(self, step: int, is_finished: bool = False) -> None:
+        if self._exporter.wanted_best(is_finished) is not None:
+            self._monitor.set_activity("saving")
+            await run_to_completion(self._exporter.update_best(step, is_finished))
 
 
 def _divides(every: int | None, step: int) -> bool:

@@ -1,11 +1,15 @@
 """Turns the config's sampler and evaluation sets into the engine's sampling parameters."""
 
+import json
+import logging
 from dataclasses import replace
 
 from xdapo.config import Experiment
 from xdapo.engine.protocol import SamplingParams
 from xdapo.errors import InputError
 from xdapo.model.source import ModelSource
+
+log = logging.getLogger(__name__)
 
 
 def training_sampling(experiment: Experiment, model: ModelSource) -> SamplingParams:
@@ -45,6 +49,28 @@ def evaluation_sampling(
             top_k=config.top_k,
         )
     return by_set
+
+
+def check_end_of_turn(ending: str, experiment: Experiment, model: ModelSource) -> None:
+    """Warns if `ending`, which the chat template puts after an answer, would stop no response."""
+    stop, tokenizer = experiment.sampler.stop, model.tokenizer
+    if not ending.strip() or any(isinstance(item, str) and item in ending for item in stop):
+        return
+    ids = tokenizer.encode(ending, add_special_tokens=False)
+    added = tokenizer.added_tokens_decoder
+    # Only the first marker counts: a model is not taught to write what follows the end of its turn.
+    marker = next((i for i in ids if i in added and added[i].content.strip()), None)
+    if marker is not None:
+        ids = ids[: ids.index(marker) + 1]
+    if any(token in model.stop_ids or token in stop for token in ids):
+        return
+    text = ending.strip() if marker is None else added[marker].content
+    log.warning(
+        "the chat template ends a turn with %r, which is no stop token, so responses may all run "
+        "to sampler.max_tokens. To stop at it, set 'sampler.stop=%s'",
+        text,
+        json.dumps([*stop, text if marker is None else marker], separators=(",", ":")),
+    )
 
 
 def _check_context(experiment: Experiment, model: ModelSource, max_tokens: int, field: str) -> None:

@@ -5,10 +5,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from xdapo.checkpoint.folder import RunFolder
+from xdapo.checkpoint.origin import Origin, find_origin
 from xdapo.checkpoint.resume_point import ResumePoint, prepare_resume, saved_steps
 from xdapo.checkpoint.settings import Settings
 from xdapo.config import VLLM, Experiment
 from xdapo.data.adaptive.curriculum import stated_difficulties
+from xdapo.data.chat_template import exported_chat_template
 from xdapo.data.corpus import read_sources
 from xdapo.errors import InputError
 from xdapo.memory.auto import ASSUMED_GPU_GB, chosen_settings, resolve_settings
@@ -18,6 +20,7 @@ from xdapo.memory.shape import ModelShape
 from xdapo.model.fit import check_model_fits
 from xdapo.model.source import find_model
 from xdapo.monitor.trackers import check_trackers
+from xdapo.orchestrator.first_day import find_first_day
 from xdapo.orchestrator.runtime import join_cluster
 from xdapo.orchestrator.task import TaskSetup
 from xdapo.resources.gpu import Gpu
@@ -43,7 +46,8 @@ def open_run(experiment: Experiment, accept_changes: bool, replay: bool) -> Prep
     """Checks the experiment, takes its run folder, and finds where in it to go on from."""
     folder = RunFolder(experiment)
     folder.stored_config()  # a folder that cannot be used is refused before the slow checks
-    spec, task = prepare(experiment)
+    origin = find_origin(experiment)
+    spec, task = prepare(experiment, origin=origin)
     if spec.hardware.device.type == "cuda":  # a run that has made a step has shown that it fits
         check_fits_memory(experiment, spec, may_refuse=not saved_steps(folder.path))
     with ExitStack() as resources:
@@ -56,6 +60,7 @@ def open_run(experiment: Experiment, accept_changes: bool, replay: bool) -> Prep
             folder,
             experiment,
             Settings(experiment, task.corpus.digest, task.corpus.train),
+            replace(origin, time=task.now),
             total_draws=task.build_sampler().remaining if experiment.epochs else None,
             accept_changes=accept_changes,
             replay=replay,
@@ -64,7 +69,10 @@ def open_run(experiment: Experiment, accept_changes: bool, replay: bool) -> Prep
 
 
 def prepare(
-    experiment: Experiment, trains: bool = True, gpu: Gpu | None = None
+    experiment: Experiment,
+    trains: bool = True,
+    gpu: Gpu | None = None,
+    origin: Origin | None = None,
 ) -> tuple[RuntimeSpec, TaskSetup]:
     """Checks the machine, the data and the model against the config, and loads no weights.
 
@@ -74,14 +82,19 @@ def prepare(
         check_trackers(experiment.trackers)
     hardware = assume_hardware(experiment, gpu) if gpu else choose_hardware(experiment)
     sources = read_sources(experiment, trains)
-    model = find_model(experiment.model, needs_weights=not gpu)
+    origin = origin or find_origin(experiment)
+    model = find_model(experiment.model, not gpu, origin.uses_adapter_tokenizer)
+    model = replace(model, chat_template=exported_chat_template(experiment.data, model.tokenizer))
     check_model_fits(experiment, model, hardware.device)
     lora = experiment.model.lora
     if trains and model.adapter and lora and lora.export == "adapter":
         raise InputError(
             f"{model.adapter} is an adapter itself, so model.lora.export must be merged"
         )
-    task = TaskSetup(experiment, model, sources)
+    now = origin.time
+    if now is None and origin.run:
+        now = find_first_day(origin.run, experiment.data, model)
+    task = TaskSetup(experiment, model, sources, now)
     if trains:
         _log_training_notices(experiment, task)
     placement = place(experiment, hardware.gpus)
@@ -133,6 +146,12 @@ def _log_training_notices(experiment: Experiment, task: TaskSetup) -> None:
     if experiment.curriculum:
         is_stated = stated_difficulties(experiment.curriculum, task.corpus.train)
         log.info("curriculum: by %s", "stated difficulty" if is_stated else "the results so far")
+    model = experiment.model
+    if model.config_overrides and model.lora and model.lora.export == "adapter":
+        log.warning(
+            "an exported adapter cannot hold model.config_overrides: set them again wherever it is "
+            "loaded, or use model.lora.export=merged"
+        )
     is_corrected = experiment.loss.tis_cap is not None or experiment.loss.old_logprobs == "engine"
     if experiment.engine.quantization and not is_corrected:
         log.warning("with loss.tis_cap=none, nothing corrects for the quantized rollouts")

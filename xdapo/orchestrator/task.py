@@ -1,5 +1,7 @@
 """Builds the half of a run that holds no weights: its problems, environment and reward."""
 
+from datetime import datetime
+
 from xdapo.config import Experiment
 from xdapo.data.adaptive.sampler import AdaptiveSampler, is_adaptive
 from xdapo.data.corpus import Corpus, LoadedSources, make_corpus
@@ -17,26 +19,38 @@ from xdapo.model.source import ModelSource
 from xdapo.orchestrator.evaluator import Evaluator
 from xdapo.orchestrator.rollout_runner import RolloutRunner
 from xdapo.orchestrator.samples import SampleFormatter
-from xdapo.orchestrator.sampling_params import evaluation_sampling, training_sampling
+from xdapo.orchestrator.sampling_params import (
+    check_end_of_turn,
+    evaluation_sampling,
+    training_sampling,
+)
 
 
 class TaskSetup:
     """Holds a run's problems, environment and judger, and builds the parts that use them."""
 
-    def __init__(self, experiment: Experiment, model: ModelSource, sources: LoadedSources) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        model: ModelSource,
+        sources: LoadedSources,
+        now: datetime | None,
+    ) -> None:
+        self.now = now  # the time that the chat template reads
         self._experiment = experiment
         self._sampling = training_sampling(experiment, model)
         self._eval_sampling = evaluation_sampling(experiment, model, self._sampling)
         self._judger = build_judger(experiment.judger)
         self._environment = environment = build_environment(experiment.agent)
         instructions = environment.instructions if environment else None
-        self._renderer = Renderer(experiment.data, model.tokenizer, instructions)
+        self._renderer = Renderer(experiment.data, model.tokenizer, instructions, now)
         self.corpus: Corpus = make_corpus(experiment, sources, self._renderer, self._judger.accepts)
         added = model.tokenizer.added_tokens_decoder
         special_ids = frozenset(token for token in added if added[token].special)
         self.decoder = ResponseDecoder(model.decode, self._sampling.stop_ids, special_ids)
         self.sample_formatter = SampleFormatter(self.decoder, counts_turns=environment is not None)
         self._check(model)
+        check_end_of_turn(self._renderer.end_of_turn(), experiment, model)
 
     def _check(self, model: ModelSource) -> None:
         """Refuses now what would otherwise fail in the middle of a rollout."""

@@ -17,6 +17,8 @@ from xdapo.errors import InputError
 from xdapo.trainer.parallel_dims import ParallelDims
 from xdapo.utils.disk import explain_write_errors, file_checksum, fsync
 
+BUFFERS_FILE = "buffers.safetensors"  # those that a model saves, such as a router's bias
+
 
 def shard_file(kind: str, rank: int) -> str:
     return f"{kind}-{rank:05d}.safetensors"

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from xdapo.model.description import describe_model
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
@@ -19,6 +20,7 @@ class LocalTrainer:
 
     def __init__(self, spec: RuntimeSpec, model: nn.Module, thread: WorkThread, logs: Path) -> None:
         experiment = spec.experiment
+        self.description = describe_model(spec.model, experiment.sampler.stop, spec.hardware.dtype)
         self._thread = thread
         self._lora = experiment.model.lora
         self._abandoned = threading.Event()
@@ -48,8 +50,10 @@ class LocalTrainer:
     async def save(self, folder: Path, version: int) -> dict[str, Any] | None:
         return await self._thread.run(self.worker.save, folder, version)
 
-    async def restore(self, folder: Path, state: dict[str, Any]) -> None:
-        await self._thread.run(self.worker.restore, folder, state)
+    async def restore(
+        self, folder: Path, state: dict[str, Any], weights_only: bool = False
+    ) -> None:
+        await self._thread.run(self.worker.restore, folder, state, weights_only)
 
     def abandon(self) -> None:
         self._abandoned.set()

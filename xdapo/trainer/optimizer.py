@@ -131,14 +131,14 @@ class MasterOptimizer:
         for parameter, master in self._working_copies:
             parameter.copy_(master)
 
-    def tensors(self) -> dict[str, dict[str, Tensor]]:
+    def tensors(self, weights_only: bool = False) -> dict[str, dict[str, Tensor]]:
         """Returns this rank's shards of the masters and of both moments, by kind and by name.
 
-        They are views, so a restore writes into them.
+        They are views, so a restore writes into them. With `weights_only` no moments are made.
         """
-        exp_avg, exp_avg_sq = self._moments.by_weight()
-        weights = [local_shard(master) for master in self.masters]
-        kinds = {"weights": weights, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+        kinds = {"weights": [local_shard(master) for master in self.masters]}
+        if not weights_only:
+            kinds["exp_avg"], kinds["exp_avg_sq"] = self._moments.by_weight()
         return {kind: dict(zip(self.shapes, shards, strict=True)) for kind, shards in kinds.items()}
 
     @contextmanager

@@ -3,11 +3,14 @@
 from pathlib import Path
 from typing import Any, Protocol
 
+from xdapo.model.description import ModelDescription
 from xdapo.types import Batch, Metrics
 
 
 class Trainer(Protocol):
     """Updates and saves the model. Calls run one at a time, in the order in which they are made."""
+
+    description: ModelDescription  # all but the weights, which an export and a checkpoint hold too
 
     async def step(self, batch: Batch) -> Metrics:
         """Makes the batch's optimizer updates, and returns their metrics."""
@@ -25,7 +28,9 @@ class Trainer(Protocol):
         the weights are no longer that step's.
         """
 
-    async def restore(self, folder: Path, state: dict[str, Any]) -> None:
+    async def restore(
+        self, folder: Path, state: dict[str, Any], weights_only: bool = False
+    ) -> None:
         """Loads what `save` wrote. Call it before the first step."""
 
     def abandon(self) -> None:

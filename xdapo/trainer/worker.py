@@ -25,8 +25,9 @@ from xdapo.kernels.forwards import patch_forwards
 from xdapo.kernels.selection import select_kernels
 from xdapo.model.backbone import decoder_layers
 from xdapo.model.lora import adapted_layers
+from xdapo.model.weights import saved_buffers
 from xdapo.trainer.activations import checkpointing, enable_checkpointing
-from xdapo.trainer.checkpoint_io import load_shard, save_shard, shard_file
+from xdapo.trainer.checkpoint_io import BUFFERS_FILE, load_shard, save_shard, shard_file
 from xdapo.trainer.export import export_adapter, export_model
 from xdapo.trainer.forward import Policy, PolicyOutput
 from xdapo.trainer.fsdp import full_weights, reshard, shard
@@ -228,6 +229,10 @@ class TrainWorker:
         for kind, tensors in self.optimizer.tensors().items():
             name = shard_file(kind, self._dims.rank)
             files[name] = save_shard(folder / name, tensors)
+        if self._dims.rank == 0 and (buffers := saved_buffers(self._model)):
+            # They never change, but with them an export needs nothing of the base model.
+            rows = {name: torch.atleast_1d(buffer) for name, buffer in buffers.items()}
+            files[BUFFERS_FILE] = save_shard(folder / BUFFERS_FILE, rows)
         state = {
             "ranks": self._dims.world_size,
             "version": version,
@@ -237,11 +242,11 @@ class TrainWorker:
         }
         return {"files": files, "trainer": state}
 
-    def restore(self, folder: Path, state: dict[str, Any]) -> None:
+    def restore(self, folder: Path, state: dict[str, Any], weights_only: bool = False) -> None:
         """Loads a checkpoint's weights and moments. Call it before the first step."""
         self.version, self.optimizer.updates = state["version"], state["updates"]
         self.has_learnt, self._non_finite_in_a_row = state["has_learnt"], state["non_finite"]
-        for kind, tensors in self.optimizer.tensors().items():
+        for kind, tensors in self.optimizer.tensors(weights_only).items():
             paths = [folder / shard_file(kind, rank) for rank in range(state["ranks"])]
             load_shard(paths, tensors, self.optimizer.shapes, self._dims)
         self.optimizer.refresh_model()

@@ -90,7 +90,8 @@ def test_a_finished_run_returns_its_result_again_with_its_best_export():
         judger=c.FunctionJudger(function=reward, cut_off="judge"),
     )
     result = xdapo.train(experiment)
-    assert result.best_model_path == result.folder / "hf/step-2"
+    assert result.best_model_path == result.folder / "hf/best"
+    assert weights(result.best_model_path).equal(weights(result.folder / "hf/step-2"))
     assert xdapo.train(experiment) == result
     assert xdapo.train(tiny("evaluator=none", "steps=1", name="other")).best_model_path is None
 
