@@ -1,10 +1,8 @@
 """What a run's first launch settles for all later ones. config.json keeps it as `origin`."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import islice
 from pathlib import Path
 
 from xdapo.checkpoint.checkpoints import checkpoint_path, checkpoint_steps, read_state
@@ -13,9 +11,7 @@ from xdapo.checkpoint.folder import RunFolder
 from xdapo.checkpoint.frames import Record, read_frames
 from xdapo.checkpoint.journal import Journal
 from xdapo.config import Experiment
-from xdapo.types import Ids
-
-_PROMPTS_READ = 16
+from xdapo.types import Problem
 
 
 @dataclass(frozen=True)
@@ -64,15 +60,14 @@ def read_origin(run: Path) -> Origin | None:
     )
 
 
-def stored_prompts(run: Path) -> list[Ids]:
-    """Returns a few of the prompts in a run's journal and checkpoints."""
-
-    def groups() -> Iterator[Record]:
-        journal = Journal(run / "journal")
-        for step in reversed(journal.steps()):
-            records = (record for record, _ in read_frames(journal.path(step)))
-            yield from (record for record in records if record["kind"] == "group")
-        for step in reversed(checkpoint_steps(run)):
-            yield from read_state(checkpoint_path(run, step))[1]
-
-    return [decode_group(record, {}).problem.prompt for record in islice(groups(), _PROMPTS_READ)]
+def stored_problem(run: Path) -> Problem | None:
+    """Returns a problem from a run's journal or checkpoints, with the prompt that it was given."""
+    journal = Journal(run / "journal")
+    for step in reversed(journal.steps()):
+        for record, _ in read_frames(journal.path(step)):
+            if record["kind"] == "group":
+                return decode_group(record, {}).problem
+    for step in reversed(checkpoint_steps(run)):
+        if groups := read_state(checkpoint_path(run, step))[1]:
+            return decode_group(groups[0], {}).problem
+    return None

@@ -2,6 +2,8 @@
 
 import ast
 import logging
+import re
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,13 @@ from xdapo.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+# It takes the place of transformers' function, since a template can be given only plain data.
+_CLOCK_MACRO = (
+    "{% macro strftime_now(format) %}{% set time = namespace(text=format) %}"
+    "{% for code, value in strftime_codes %}{% set time.text = time.text.replace(code, value) %}"
+    "{% endfor %}{{ time.text }}{% endmacro %}\n"
+)
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +46,20 @@ def read_chat_template(config: Data, tokenizer: "PreTrainedTokenizerBase") -> st
                 f"data.template_kwargs sets {name}, which the chat template never reads"
             )
     return template
+
+
+def reads_clock(template: str | None) -> bool:
+    return template is not None and "strftime_now" in template
+
+
+def with_clock_stopped(
+    template: str, arguments: dict[str, Any], now: datetime
+) -> tuple[str, dict[str, Any]]:
+    """Returns a template and its arguments, changed so that `strftime_now` always gives `now`."""
+    codes = set(re.findall(r"%[-_0^#]?[a-zA-Z]", f"{template} {arguments}"))
+    values = [(code, now.strftime(code)) for code in sorted(codes)]
+    in_order = [("%%", "\0"), *values, ("\0", "%")]  # "%%d" is no day
+    return _CLOCK_MACRO + template, arguments | {"strftime_codes": in_order}
 
 
 def exported_chat_template(config: Data, tokenizer: "PreTrainedTokenizerBase") -> str | None:

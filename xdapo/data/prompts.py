@@ -1,7 +1,6 @@
 """Turns a problem's messages into the token ids that the model is prompted with."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -11,7 +10,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from xdapo.config import Data
-from xdapo.data.chat_template import read_chat_template
+from xdapo.data.chat_template import read_chat_template, reads_clock, with_clock_stopped
 from xdapo.errors import InputError
 from xdapo.types import Ids, Messages, Problem
 
@@ -42,7 +41,11 @@ class Renderer:
         self._tokenizer = tokenizer
         self._instructions = instructions
         self._template = read_chat_template(config, tokenizer)
-        self._now = now or datetime.now()
+        self._arguments = config.template_kwargs
+        if now and self._template and reads_clock(self._template):
+            self._template, self._arguments = with_clock_stopped(
+                self._template, self._arguments, now
+            )
 
     def render(self, problem: Problem) -> str:
         """Returns the problem's prompt as text."""
@@ -54,39 +57,20 @@ class Renderer:
             messages = [{"role": "system", "content": self._instructions}, *messages]
         return self._render(messages, f"problem {problem.id}")
 
-    def _render(
-        self,
-        messages: Messages,
-        what: str,
-        opens_turn: bool = True,
-        strftime_now: Callable[[str], str] | None = None,
-    ) -> str:
+    def _render(self, messages: Messages, what: str, opens_turn: bool = True) -> str:
         if self._template is None:
             return "\n\n".join(message["content"] for message in messages)
-        clock = {"strftime_now": strftime_now or self._now.strftime}
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 chat_template=self._template,
                 add_generation_prompt=opens_turn,
                 tokenize=False,
-                **(clock | self._config.template_kwargs),
+                **self._arguments,
             )
         except (TemplateError, TypeError) as error:
             raise InputError(f"the chat template fails on {what}: {error}") from None
         return text
-
-    def time_formats(self) -> set[str]:
-        """Returns the formats in which the chat template asks for the date or the time."""
-        formats = set()
-
-        def note(time_format: str) -> str:
-            formats.add(time_format)
-            return self._now.strftime(time_format)
-
-        if "strftime_now" in (self._template or ""):
-            self._render([{"role": "user", "content": "?"}], "a question", strftime_now=note)
-        return formats
 
     def end_of_turn(self) -> str:
         """Returns the text that the chat template puts after an answer, or "" if it shows none."""

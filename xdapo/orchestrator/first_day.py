@@ -7,29 +7,39 @@ import logging
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from xdapo.checkpoint.origin import stored_prompts
-from xdapo.config import Data
+import numpy as np
+
+from xdapo.checkpoint.origin import stored_problem
+from xdapo.config import Experiment
+from xdapo.data.chat_template import read_chat_template, reads_clock
 from xdapo.data.prompts import Renderer
+from xdapo.envs.environments import build_environment
 from xdapo.model.source import ModelSource
 
-_DAYS_SEARCHED = 3650  # on each side of the folder's own date
+_DAYS_SEARCHED = 1100  # on each side of the folder's own date, which a copy may have changed
 
 log = logging.getLogger(__name__)
 
 
-def find_first_day(run: Path, data: Data, model: ModelSource) -> datetime:
-    """Returns the day that the run's stored prompts show, or else that of its oldest file."""
+def find_first_day(run: Path, experiment: Experiment, model: ModelSource) -> datetime:
+    """Returns the day that gives a stored prompt again, or else that of the run's oldest file."""
     files = [run / "config.json", *run.glob("samples/*.jsonl")]
     oldest = datetime.fromtimestamp(min(path.stat().st_mtime for path in files))
-    formats = Renderer(data, model.tokenizer).time_formats()
-    if not formats:
+    if not reads_clock(read_chat_template(experiment.data, model.tokenizer)):
         return oldest
-    prompts = [model.decode(prompt) for prompt in stored_prompts(run)]
-    offsets = sorted(range(-_DAYS_SEARCHED, _DAYS_SEARCHED), key=abs) if prompts else []
-    days = (oldest + timedelta(days=offset) for offset in offsets)
-    shown = [day for day in days if all(day.strftime(f) in p for f in formats for p in prompts)]
-    # The longest, since "1 May" is also part of "21 May".
-    day = max(shown, key=lambda day: sum(len(day.strftime(f)) for f in formats), default=oldest)
-    evidence = "its prompts show" if shown else "is the date of its oldest file"
-    log.info("the chat template reads the date: the run gets %s, which %s", day.date(), evidence)
-    return day
+    if problem := stored_problem(run):
+        environment = build_environment(experiment.agent)
+        instructions = environment.instructions if environment else None
+        for offset in sorted(range(-_DAYS_SEARCHED, _DAYS_SEARCHED), key=abs):
+            day = oldest + timedelta(days=offset)
+            [prompt] = Renderer(experiment.data, model.tokenizer, instructions, day).encode(
+                [problem]
+            )
+            if np.array_equal(prompt, problem.prompt):
+                return day
+    log.warning(
+        "the chat template reads the date, and no stored prompt shows the run's first day: "
+        "taking %s, from its oldest file",
+        oldest.date(),
+    )
+    return oldest

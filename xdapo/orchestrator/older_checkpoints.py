@@ -23,6 +23,8 @@ def describe_from_settings(
     if not base and not model["lora"] and not Path(path).is_dir():
         # The run's own exports have the same config and tokenizer, and need no network.
         path = next((str(file.parent) for file in run.glob("hf/[!.]*/config.json")), path)
+    if not base and "/" not in path:  # far likelier a folder that has moved than a name on the hub
+        path = f"./{path}"
     config = Model(
         path=path,
         trust_remote_code=model["trust_remote_code"],

@@ -93,7 +93,7 @@ def prepare(
         )
     now = origin.time
     if now is None and origin.run:
-        now = find_first_day(origin.run, experiment.data, model)
+        now = find_first_day(origin.run, experiment, model)
     task = TaskSetup(experiment, model, sources, now)
     if trains:
         _log_training_notices(experiment, task)

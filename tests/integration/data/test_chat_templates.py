@@ -57,6 +57,16 @@ def test_a_resume_and_a_fork_have_the_prompts_of_the_first_day(is_stored, capsys
     assert not prepared(OWN, "work_dir=new")[1].startswith(f"21 May {Then.now().year}")
 
 
+def test_the_stopped_clock_reads_as_transformers_own_would():
+    tokenizer, now = make_tokenizer(), datetime(2024, 3, 9, 7, 5)
+    tokenizer.chat_template = (
+        "\n{% if strftime_now is defined %}{{ strftime_now('%A %-d %B, %H:%M %%d') }}{% endif %}"
+        " {{ strftime_now('%d') | int - 1 }} {{ strftime_now(form) }}"
+    )
+    renderer = Renderer(c.Data(template_kwargs={"form": "%y"}), tokenizer, now=now)
+    assert renderer.render(make_problem()) == "\nSaturday 9 March, 07:05 %d 8 24"
+
+
 @pytest.mark.parametrize(
     ("ending", "stop", "advice"),
     [
