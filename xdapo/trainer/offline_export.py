@@ -127,7 +127,7 @@ def _write_weights(
         if (count := len(names_by_file)) == 1:
             (folder / "0").rename(folder / "model.safetensors")
             return
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(names_by_file):
             file = f"model-{number + 1:05d}-of-{count:05d}.safetensors"
             (folder / str(number)).rename(folder / file)

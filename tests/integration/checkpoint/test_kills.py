@@ -1,6 +1,7 @@
 """Runs that are killed again and again: real ones by SIGKILL, and many more scripted ones."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import tempfile
@@ -49,7 +50,10 @@ def check_reports(steps):
         late = [s for s in lines(f"samples/step-{steps + 1:06d}.jsonl") if s["fate"] == fate]
         total = sum(s["tokens"] for s in reported) - sum(s["tokens"] for s in late)
         assert total == rows[-1][f"tokens/{fate}"]
-    assert len(list(Path("runs/tiny/hf").iterdir())) == steps // 5 + 1
+    assert len(list(Path("runs/tiny/hf").iterdir())) == steps // 5 + 2
+    best = max(rows[::5], key=lambda row: row["eval/accuracy"])["step"]
+    expected = f"runs/tiny/hf/step-{best}" if best else os.environ["MODEL_PATH"]
+    assert weights("runs/tiny/hf/best").equal(weights(expected))
     assert not [*Path("runs/tiny").rglob("*.partial"), *Path("runs/tiny").glob("abandoned")]
     return samples
 

@@ -17,6 +17,8 @@ from safetensors.torch import load_file
 from tiny import save_model
 from transformers import AutoModelForCausalLM
 
+from xdapo.cli import run_command
+
 pytestmark = pytest.mark.usefixtures("project")
 
 SCRIPTS = ROOT / "launch"
@@ -65,6 +67,8 @@ def test_two_ranks_train_as_one_process_does_and_stay_on_loopback(monkeypatch):
     assert (
         reference.relative_error(exported("runs/tiny/hf/final"), exported("alone/hf/final")) < 1e-3
     )
+    assert run_command(["export", "runs/tiny/checkpoints/step-3", "out"]) == 0
+    assert exported("out").equal(exported("runs/tiny/hf/final"))
 
 
 @pytest.mark.cluster

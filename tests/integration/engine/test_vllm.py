@@ -23,7 +23,9 @@ from xdapo.engine.job import Job
 from xdapo.engine.vllm.backend import VllmBackend
 from xdapo.engine.vllm.worker import _tied_heads
 from xdapo.model.checksum import checksum
+from xdapo.model.description import describe_model
 from xdapo.model.source import find_model
+from xdapo.trainer.offline_export import export_base
 from xdapo.types import FinishReason
 
 pytestmark = pytest.mark.vllm
@@ -227,3 +229,16 @@ def test_a_run_keeps_vllm_in_step_with_the_trainer_and_makes_no_outside_call(
     assert [row["engine/restarts"] for row in steps] == [0] * (5 if resumes else 3)
     assert max(row["mismatch/abs_mean"] for row in steps) > 1e-2  # so a skipped load would show
     assert Path("runs/tiny/hf/final/model.safetensors").exists()
+
+
+def test_vllm_reads_an_export_as_the_model_that_was_trained(model_dir, tmp_path):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e6}
+    source = find_model(c.Model(path=model_dir, config_overrides={"rope_parameters": rope}))
+    export_base(describe_model(source, [20], torch.float32), None, 0, tmp_path)
+    with own_engine(tmp_path) as engine:  # no weights are sent, so it has the files' own
+        job = run(engine, prompt=LONG_PROMPT)
+        model_config = engine._engine.model_config
+    assert (
+        gap(make_model(**SHAPE, rope_parameters=rope), job) < 1e-3 < gap(make_model(**SHAPE), job)
+    )
+    assert model_config.try_get_generation_config()["eos_token_id"] == [EOS, 20]
