@@ -221,7 +221,9 @@ class Hooks:
         return target
 
     async def _update_best(self, step: int, is_finished: bool = False) -> None:
-        if self._exporter.wanted_best(is_finished) is not None:
+        best = self._exporter.wanted_best(is_finished)
+        # A run that has made no update exports nothing, not even the model that it began with.
+        if best or (best == 0 and await self._runtime.trainer.has_learnt()):
             self._monitor.set_activity("saving")
             await run_to_completion(self._exporter.update_best(step, is_finished))
 

@@ -43,7 +43,7 @@ def test_an_asynchronous_run_learns_and_accounts_for_every_token(capsys):
     assert not {s["problem_id"] for s in samples} & {
         s["problem_id"] for s in lines("samples/eval-*")
     }
-    assert sorted(path.name for path in Path("runs/tiny/hf").iterdir()) == ["final", "step-6"]
+    assert {path.name for path in Path("runs/tiny/hf").iterdir()} == {"best", "final", "step-6"}
     recorded = json.loads(Path("runs/tiny/config.json").read_text())
     assert (recorded["format_version"], recorded["experiment"]["steps"]) == (2, 10)
     out, err = capsys.readouterr()
