@@ -4,6 +4,7 @@ Each imports the orchestrator only when it is called: torch takes seconds to imp
 `import xdapo` nor the message about a bad config should wait for it.
 """
 
+import asyncio
 import json
 import os
 from collections.abc import Iterator
@@ -96,8 +97,10 @@ async def _train(run: "PreparedRun") -> TrainResult:
     if run.resume_point:
         await train_run(run)
     else:
-        with run.resources:
+        try:
             await run_to_completion(add_missing_best(run.spec, run.folder))
+        finally:
+            await run_to_completion(asyncio.to_thread(run.resources.close))
     folder = run.folder
     best = folder.export_path("best").absolute()
     return TrainResult(
