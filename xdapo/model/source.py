@@ -269,7 +269,9 @@ def _locate(path: str, needs_weights: bool) -> str:
 
 def _load_error(part: str, path: str, error: Exception) -> InputError:
     where = "" if Path(path).is_dir() else " (no such folder, so taken as a hub name)"
-    cause = str(error).strip().split("\n")[0]
+    cause, *rest = str(error).strip().split("\n")
+    if cause.endswith(":") and rest:  # as in torch's list of weights whose sizes differ
+        cause = f"{cause} {rest[0].strip()}"
     return InputError(f"cannot load the {part} of the model {path}{where}: {cause}")
 
 
