@@ -6,8 +6,8 @@
 Every response is sent to that server. MODEL_PATH picks another model to train. The topics are
 model-written.
 
-To adapt it, change RUBRIC and the rows. The judge sees a row's `task`. No prompt makes a judge
-proof against persuasion, so read the best-graded samples as the run goes.
+To adapt it, change RUBRIC and the rows. No prompt makes a judge proof against persuasion,
+so read the best-graded samples as the run goes.
 """
 
 import json
@@ -60,12 +60,12 @@ def ask(messages: list[dict]) -> str:
     raise ConnectionError(f"the judge failed {ATTEMPTS} times, last with: {failure}")
 
 
-def reward(response: str, answer: str, task: str) -> Verdict:
+def reward(response: str, answer: str, prompt: list[dict]) -> Verdict:
     """Returns the judge's grade, from 0 to 1. There is no gold answer, and so no accuracy."""
     # The response cannot know the label, so a grade that it dictates or forges is not read.
     label = f"GRADE-{secrets.token_hex(4)}"
     # It cannot end its JSON string either, or write a control token such as <|im_end|>.
-    quoted = json.dumps({"task": task, "response": response}, ensure_ascii=False)
+    quoted = json.dumps({"task": prompt[-1]["content"], "response": response}, ensure_ascii=False)
     reply = ask(
         [
             {"role": "system", "content": RUBRIC.format(label=label)},
@@ -88,7 +88,7 @@ experiment = c.Experiment(
     steps=8,
     model=c.Model(path="HuggingFaceTB/SmolLM2-135M-Instruct"),
     data=c.Data(
-        train=[{"question": task, "task": task} for task in tasks],
+        train=[{"question": task} for task in tasks],
         require_answer=False,
         max_prompt_tokens=256,
     ),

@@ -102,10 +102,10 @@ async def _train(run: "PreparedRun") -> TrainResult:
         finally:
             await run_to_completion(asyncio.to_thread(run.resources.close))
     folder = run.folder
-    best = folder.export_path("best").absolute()
+    best = folder.export_path("best")
     return TrainResult(
-        folder=folder.path.absolute(),
-        model_path=folder.export_path("final").absolute(),
+        folder=folder.path,
+        model_path=folder.export_path("final"),
         best_model_path=best if best.exists() else None,
         metrics=folder.rows,
     )

@@ -26,6 +26,7 @@ class Problem:
     prompt: Ids = field(default_factory=lambda: np.empty(0, np.int32))  # once rendered
     # The columns that `messages` and `answer` came from, as they were read.
     parsed_columns: Mapping[str, Any] = field(default_factory=dict)
+    ground_truth: Any = None  # the answer as verl would pass it, which need not be text
     is_chat: bool = True  # False where TRL would see plain text
 
 

@@ -231,7 +231,7 @@ while {is_endless}:
 def grade(judge):
     example = load("llm_judge")
     example.update(FIRST_WAIT_S=0.001, REQUEST_TIMEOUT_S=1)
-    return lambda response: example["reward"](response, "", "Explain rain.")
+    return lambda response: example["reward"](response, "", [{"content": "Explain rain."}])
 
 
 def test_the_judge_is_asked_again_until_it_answers(judge, grade):

@@ -36,4 +36,5 @@ def test_a_run_writes_exactly_the_documented_metrics(project):
     assert train("steps=1", "evaluator.samples=2", "evaluator.temperature=1", *options) == 0
     written = set(lines("metrics.jsonl")[-1]) - {"step"}
     documented = {key.replace("/N", f"/{n}") for key in documented_metrics() for n in (0, 1)}
+    documented = {key.replace("NAME", "overlong") for key in documented}
     assert written == documented - ON_RAY | {f"eval/{figure}" for figure in FIGURES}

@@ -29,7 +29,8 @@ class RunFolder:
     """Reads and writes one run's folder. Only the process that has opened it may write."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self.path = Path(experiment.work_dir or f"runs/{experiment.name}").expanduser()
+        # Absolute, since a user's function may change the working directory.
+        self.path = Path(experiment.work_dir or f"runs/{experiment.name}").expanduser().absolute()
         self._experiment = experiment
         self._metrics = self.path / "metrics.jsonl"
         self.rows: list[Record] = []  # of metrics.jsonl, once the folder is open

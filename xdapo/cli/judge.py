@@ -136,7 +136,8 @@ def _parse_case(number: int, row: Row) -> tuple[str, Problem]:
     gold, response = row.pop(gold_column), row.pop(response_column)
     if not isinstance(response, str):
         raise RowError(f"the response must be text, not {response!r:.80}")
-    return response, Problem(str(number), [], gold_text(gold), row)
+    text = gold_text(gold)
+    return response, Problem(str(number), [], text, row, ground_truth=text)
 
 
 @lru_cache(maxsize=16)

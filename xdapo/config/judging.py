@@ -119,9 +119,9 @@ class UserJudger(JudgerSection):
     timeout_s: Annotated[PositiveFloat, OnResume.FREE] = 60.0
     """A call that takes more seconds than this is an error."""
 
-    processes: Annotated[bool, OnResume.FREE] = False
-    """Runs the calls in worker processes, which a timeout kills
-    (docs/judging.md#threads-and-processes)."""
+    processes: Annotated[bool | None, OnResume.FREE] = False
+    """Runs the calls in worker processes, which a timeout kills. `None` does so only for a function
+    that calls math-verify (docs/judging.md#threads-and-processes)."""
 
     def needs_gold(self, columns: Mapping[str, Any]) -> bool:
         return False
@@ -161,6 +161,10 @@ class _PortedJudger(UserJudger):
     cut_off: Literal["wrong", "judge"] = "judge"
     """What a response that was cut at the limit gets: `"judge"` to judge it, or `"wrong"` without
     being read."""
+
+    processes: Annotated[bool | None, OnResume.FREE] = None
+    """Runs the calls in worker processes, which a timeout kills. `None` does so only for a function
+    that calls math-verify (docs/judging.md#threads-and-processes)."""
 
 
 class TRLJudger(_PortedJudger):

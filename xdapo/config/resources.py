@@ -19,8 +19,8 @@ class Resources(Section):
     """The number of machines, up to 4,096."""
 
     workers_per_node: Annotated[PositiveInt, Field(le=10_000)] | Literal["all"] = 1
-    """The workers on each machine, up to 10,000. A worker is a GPU, or at least one core. `"all"` is
-    every GPU that the launcher sees, or one worker if it sees none."""
+    """The workers on each machine, up to 10,000. A worker is a GPU, or at least one core. `"all"`
+    is every GPU that the launcher sees, or one worker if it sees none."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`"cpu"`, `"cuda"`, or `"auto"`, which takes GPUs if the launcher sees one."""

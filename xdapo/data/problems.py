@@ -15,7 +15,7 @@ from xdapo.data.golds import same_gold
 from xdapo.data.locate import locate
 from xdapo.data.memory_rows import memory_rows
 from xdapo.data.rows import RowError, Rows
-from xdapo.data.shapes import RowParser
+from xdapo.data.shapes import ParsedRow, RowParser
 from xdapo.errors import InputError
 from xdapo.types import Messages, Problem
 
@@ -81,24 +81,16 @@ def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource
                 if row is None:
                     continue
                 try:
-                    messages, answer, columns, is_goldless, parsed, is_text = parser.parse(row)
+                    parsed = parser.parse(row)
                 except RowError as error:
                     raise RowError(str(error), number) from None
-                problem_id = _problem_id(messages)
+                problem_id = _problem_id(parsed.messages)
                 if problem_id not in problems:
-                    is_plain = is_text and ("prompt" in parsed or config.chat_template is None)
-                    problems[problem_id] = Problem(
-                        problem_id,
-                        _apply_template(messages, config),
-                        answer,
-                        columns,
-                        parsed_columns=parsed,
-                        is_chat=not is_plain,
-                    )
-                    loaded.questions[problem_id] = messages[-1]["content"]
-                    if is_goldless:
+                    problems[problem_id] = _make_problem(problem_id, parsed, config)
+                    loaded.questions[problem_id] = parsed.messages[-1]["content"]
+                    if parsed.is_goldless:
                         loaded.goldless.add(problem_id)
-                elif not same_gold(problems[problem_id].answer, answer):
+                elif not same_gold(problems[problem_id].answer, parsed.answer):
                     loaded.disputed.add(problem_id)
                     if not first_conflict:
                         file = "" if name == str(source.path) else f" of {name}"
@@ -134,6 +126,19 @@ def _files(source: Source, parser: RowParser, held_out: bool) -> Iterator[tuple[
         raise InputError("the demo has no split or subset to choose")
     else:
         yield DEMO, enumerate(demo_rows(held_out=held_out), start=1)
+
+
+def _make_problem(problem_id: str, row: ParsedRow, config: Data) -> Problem:
+    is_plain = row.is_text and ("prompt" in row.parsed_columns or config.chat_template is None)
+    return Problem(
+        problem_id,
+        _apply_template(row.messages, config),
+        row.answer,
+        row.columns,
+        parsed_columns=row.parsed_columns,
+        ground_truth=row.ground_truth,
+        is_chat=not is_plain,
+    )
 
 
 def _problem_id(messages: Messages) -> str:

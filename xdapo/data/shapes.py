@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class ParsedRow(NamedTuple):
     columns: Row
     is_goldless: bool  # the answer is missing, or is prose that states no result
     parsed_columns: Row  # those that are not among `columns`
+    ground_truth: Any  # the answer as verl would pass it
     is_text: bool  # whether the question is plain text, and not messages
 
 
@@ -97,7 +99,19 @@ class RowParser:
         is_goldless = is_no_answer(gold) or (is_solution and is_prose(gold))
         parsed = {name: row[name] for name in (question_column, answer_column) if name in row}
         is_text = isinstance(question, str) and not _MESSAGES_AS_TEXT.match(question)
-        return ParsedRow(messages, gold, columns, is_goldless, parsed, is_text)
+        return ParsedRow(
+            messages, gold, columns, is_goldless, parsed, self._ground_truth(row, gold), is_text
+        )
+
+    def _ground_truth(self, row: Row, gold: str) -> Any:
+        """Returns verl's column as it was read, and any other answer as text if it has a text."""
+        column, value = _find(row, self._answers)
+        name = normalize_name(column or "")
+        if name in _REWARDS:
+            with suppress(RowError):
+                value = _parse_json_text(value)
+            return _find(value, ("ground_truth",))[1] if isinstance(value, dict) else value
+        return value if name.endswith("ground_truth") or not gold else gold
 
     def _answer(self, row: Row) -> tuple[str | None, str]:
         """Returns the answer's column and text; (None, "") if it is absent and not required."""

@@ -16,13 +16,13 @@ class AfterMarker(Judger):
 
     judger: Judger
     marker: str
-    is_built_in: bool  # then no judged reward is below the default, so siblings do not matter
+    waits_for_group: bool  # to lower its default to the lowest reward that it gives a sibling
 
     def accepts(self, problem: Problem) -> bool:
         return self.judger.accepts(problem)
 
     def needs_group(self, problem: Problem) -> bool:
-        return not self.is_built_in
+        return self.waits_for_group or self.judger.needs_group(problem)
 
     async def score(self, responses: Sequence[Response], problem: Problem) -> list[Result]:
         excerpts = [

@@ -1,12 +1,14 @@
 """Adapts a user's reward function, sync or async, to the `Judger` protocol."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from xdapo import config as c
 from xdapo.config.judging import UserJudger
+from xdapo.judge.main_thread import uses_math_verify
 from xdapo.judge.protocol import Judger, Response, Result
 from xdapo.judge.results import as_verdict, one_for_each
 from xdapo.types import Problem, Verdict
@@ -21,17 +23,25 @@ _OF_GROUP: dict[str, Callable[[Response, Problem], Any]] = {
     "step": lambda response, _: response.step,
 }
 _OF_RESPONSE: dict[str, Callable[[Response, Problem], Any]] = {
-    "messages": lambda response, problem: [*problem.messages, *response.turns()],
+    "messages": lambda response, problem: [*map(dict, problem.messages), *response.turns()],
     "finish": lambda response, _: response.finish.value,
     "token_ids": lambda response, _: response.token_ids.tolist(),
 }
+
+log = logging.getLogger(__name__)
 
 
 class UserCodeJudger(Judger):
     """The base of the judgers that call the user's functions."""
 
     def __init__(self, config: UserJudger, functions: Sequence[Callable[..., Any]]) -> None:
-        limits = Limits("judger", config.workers, config.timeout_s, config.processes)
+        needs_main_thread = any(map(uses_math_verify, functions))
+        processes = needs_main_thread if config.processes is None else config.processes
+        if needs_main_thread and not processes:
+            log.warning(
+                "the judger calls math-verify, which fails in a thread: set judger.processes"
+            )
+        limits = Limits("judger", config.workers, config.timeout_s, processes)
         self._calls = UserCalls(functions, limits)
         self._marks_correct: bool | None = None  # unknown until it has given a verdict
 
@@ -66,6 +76,8 @@ class FunctionJudger(UserCodeJudger):
     def __init__(self, config: c.FunctionJudger | c.GroupJudger) -> None:
         super().__init__(config, [config.function])
         self._binder = Binder(config.function, "the judger", self._FORM)
+        for name in filter(self._binder.has_own_value, (*_OF_GROUP, *_OF_RESPONSE)):
+            log.info("the judger's `%s` keeps its own value; with none, it would get xdapo's", name)
         if self._binder.returns_number:
             self._marks_correct = False
 

@@ -12,7 +12,7 @@ from xdapo.judge.trl import TRLJudger
 from xdapo.judge.verl import VerlJudger
 
 
-def build_judger(config: AnyJudger) -> Judger:
+def build_judger(config: AnyJudger, is_inner: bool = False) -> Judger:
     """Returns the judger that a config describes. It starts no process until one is needed."""
     judger: Judger
     match config:
@@ -36,9 +36,10 @@ def build_judger(config: AnyJudger) -> Judger:
             judger = SourceJudger(_build_each(config.judgers))
     if config.after is None:
         return judger
+    # A built-in judger gives no less than its default, and the scorer lowers the outermost's.
     is_built_in = isinstance(config, c.MathJudger | c.StrictJudger | c.StyleJudger)
-    return AfterMarker(judger, config.after, is_built_in)
+    return AfterMarker(judger, config.after, waits_for_group=is_inner and not is_built_in)
 
 
 def _build_each(configs: dict[str, AnyJudger]) -> dict[str, Judger]:
-    return {name: build_judger(config) for name, config in configs.items()}
+    return {name: build_judger(config, is_inner=True) for name, config in configs.items()}

@@ -17,6 +17,7 @@ from xdapo.user_code.errors import UserCodeError
 
 # The error rate is taken over this many calls, so that a few early errors stop nothing.
 _ERROR_RATE_CALLS = 200
+_MAX_UNSCORED_CALLS = 50  # in a row
 _MAX_INLINE_TOKENS = 1024  # so few are decoded faster than a thread can take them over
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Scorer:
         self._max_tokens = max_tokens
         self._total_steps = total_steps
         self._is_training = is_training
-        self._last_calls: deque[str | None] = deque(maxlen=_ERROR_RATE_CALLS)  # each one's error
+        self._last_calls: deque[list[str | None]] = deque(maxlen=_ERROR_RATE_CALLS)  # their errors
         self._unscored_in_a_row = 0
         self._scale_check = _ScaleCheck()
 
@@ -109,7 +110,8 @@ class Scorer:
                 rollout.verdict, rollout.error = self._shaped(result, rollout), None
             else:
                 rollout.verdict, rollout.error = None, error_text(result)
-        self._check_error_rate(judged)
+        if judged:
+            self._check_error_rate(judged)
 
     async def _response(self, rollout: Rollout, version: int) -> Response:
         if len(rollout.ids) <= _MAX_INLINE_TOKENS:
@@ -138,20 +140,24 @@ class Scorer:
         return replace(verdict, reward=reward, parts={**verdict.parts, **extras})
 
     def _check_error_rate(self, results: list[Result]) -> None:
-        for result in results:
-            is_unscored = isinstance(result, UnscoredError)
-            self._unscored_in_a_row = self._unscored_in_a_row + 1 if is_unscored else 0
-            if not is_unscored:  # TRL's functions give None on purpose
-                self._last_calls.append(None if isinstance(result, Verdict) else error_text(result))
-        if self._unscored_in_a_row >= _ERROR_RATE_CALLS:
-            raise RunError(f"every reward function gave None, {_ERROR_RATE_CALLS} times in a row")
-        if all(isinstance(result, Verdict) for result in results):
+        """Counts one call. A call for a group has failed by the fraction of it that has."""
+        scored = [result for result in results if not isinstance(result, UnscoredError)]
+        if not scored:  # TRL's functions give None on purpose
+            self._unscored_in_a_row += 1
+            if self._unscored_in_a_row >= _MAX_UNSCORED_CALLS:
+                raise RunError(f"every reward function gave None in {_MAX_UNSCORED_CALLS} calls")
             return
-        errors = [error for error in self._last_calls if error]
-        if len(errors) > self._config.max_error_rate * _ERROR_RATE_CALLS:
+        self._unscored_in_a_row = 0
+        self._last_calls.append([None if isinstance(r, Verdict) else error_text(r) for r in scored])
+        if not any(self._last_calls[-1]):
+            return
+        failed = sum(1 - call.count(None) / len(call) for call in self._last_calls)
+        if failed > self._config.max_error_rate * _ERROR_RATE_CALLS:
+            first = next(error for call in self._last_calls for error in call if error)
+            unit = "responses" if len(scored) == 1 else "groups"
             raise RunError(
-                f"the judger failed on {len(errors)} of the last {len(self._last_calls)} "
-                f"responses, above judger.max_error_rate; first with {errors[0]}"
+                f"the judger failed on {failed:.0f} of the last {len(self._last_calls)} "
+                f"{unit}, above judger.max_error_rate; first with {first}"
             )
 
 

@@ -1,6 +1,7 @@
 """Runs TRL's reward functions as `GRPOTrainer` does, with a group in the place of its batch."""
 
 import asyncio
+import copy
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -48,7 +49,9 @@ class TRLJudger(UserCodeJudger):
         calls = []
         for index, binder in enumerate(self._binders):
             logged = _LoggedMetrics()
-            columns = {name: [value] * count for name, value in _columns(problem, binder).items()}
+            columns = {
+                name: _copies(value, count) for name, value in _columns(problem, binder).items()
+            }
             keywords = binder.select(columns | given | {"log_metric": logged})
             calls.append(Call((), keywords, partial(_as_rewards, count, logged), index))
         outputs = await asyncio.gather(*map(self._call, calls))
@@ -69,7 +72,7 @@ class TRLJudger(UserCodeJudger):
             completions = [turns[-1]["content"] for turns in completions]
         first = responses[0]
         return {
-            "prompts": [prompt] * len(responses),
+            "prompts": _copies(prompt, len(responses)),
             "completions": completions,
             "completion_ids": [response.token_ids.tolist() for response in responses],
             "trainer_state": SimpleNamespace(
@@ -85,6 +88,11 @@ class TRLJudger(UserCodeJudger):
             return UnscoredError("every reward function gave None")
         total = sum(self._weights[name] * reward for name, reward in parts.items())
         return Verdict(total, parts=metrics | parts)
+
+
+def _copies(value: Any, count: int) -> list[Any]:
+    """Returns a copy for each completion, so that a change to one does not reach its siblings."""
+    return [copy.deepcopy(value) for _ in range(count)]
 
 
 def _columns(problem: Problem, binder: Binder) -> dict[str, Any]:

@@ -31,20 +31,13 @@ class VerlJudger(UserCodeJudger):
     async def score(self, responses: Sequence[Response], problem: Problem) -> list[Result]:
         row = {
             "data_source": problem.columns.get("data_source"),
-            "ground_truth": _ground_truth(problem),
+            "ground_truth": problem.ground_truth,
             "extra_info": problem.columns.get("extra_info"),
         }
         texts = (response.plain_turns()[-1]["content"] for response in responses)
         keywords = (self._binder.select(row | {"solution_str": text}) for text in texts)
         calls = [Call((), each, _as_verdict) for each in keywords]
         return self._noted(await asyncio.gather(*map(self._call, calls)))
-
-
-def _ground_truth(problem: Problem) -> Any:
-    """Returns `reward_model.ground_truth` as it was read, or else the gold as text."""
-    row = {**problem.parsed_columns, **problem.columns}
-    holder = row.get("reward_model")
-    return holder.get("ground_truth") if isinstance(holder, Mapping) else problem.answer
 
 
 def _as_verdict(returned: Any) -> Verdict:

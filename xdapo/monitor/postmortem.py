@@ -11,7 +11,10 @@ def why_no_update(folder: RunFolder) -> str:
     if any(row.get("train/skipped_updates") and row["train/packs"] for row in folder.rows):
         return "its gradients were not finite. Check the loss, and the scale of the rewards"
     if count := sum(row.get("rollout/judger_errors") or 0 for row in folder.rows):
-        return f"the judger failed on {count} responses, first with {_first_error(folder)}"
+        return (
+            f"no group had two different rewards, and the judger failed on {count} responses, "
+            f"first with {_first_error(folder)}"
+        )
     return (
         "in every group the responses had equal rewards or were masked out. The saved samples "
         "show them"

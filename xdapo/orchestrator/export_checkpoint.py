@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 def export_to_new_folder(path: Path, out: Path, base: str | None, merge: bool) -> None:
     """Exports a checkpoint, or a run's best, to a folder that appears whole or not at all."""
+    out = out.absolute()
     _check_is_new(out)
     checkpoint = open_checkpoint(_choose_checkpoint(path))
     try:
@@ -90,7 +91,8 @@ def _with_base(
 
 
 def _check_is_new(out: Path) -> None:
-    if os.path.lexists(out):
+    is_empty_folder = out.is_dir() and not out.is_symlink() and not any(out.iterdir())
+    if os.path.lexists(out) and not is_empty_folder:
         raise InputError(f"{out} exists, and is left as it is: name a new folder")
 
 

@@ -16,7 +16,6 @@ import inspect
 import logging
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from xdapo.checkpoint.checkpoints import best_step, checkpoint_steps
 from xdapo.checkpoint.folder import RunFolder, sample_file
@@ -35,9 +34,6 @@ from xdapo.types import Metrics
 from xdapo.utils.tasks import run_to_completion
 from xdapo.utils.threads import in_own_thread
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 log = logging.getLogger(__name__)
 
 
@@ -54,7 +50,6 @@ class Hooks:
         evaluator: Evaluator,
         monitor: Monitor,
         sample_formatter: SampleFormatter,
-        tokenizer: "PreTrainedTokenizerBase",
     ) -> None:
         self.stop_requested = False  # a callback has raised StopTraining
         self._experiment = experiment

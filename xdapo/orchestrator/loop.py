@@ -95,7 +95,6 @@ class Orchestrator:
             evaluator=task.build_evaluator(),
             monitor=self._monitor,
             sample_formatter=task.sample_formatter,
-            tokenizer=spec.model.tokenizer,
         )
 
     @property

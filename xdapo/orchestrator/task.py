@@ -1,5 +1,6 @@
 """Builds the half of a run that holds no weights: its problems, environment and reward."""
 
+import math
 from datetime import datetime
 
 from xdapo.config import Experiment
@@ -106,13 +107,14 @@ class TaskSetup:
                 self._renderer,
                 self.decoder,
             )
+        draws = len(self.corpus.train) * (experiment.epochs or 0)
         scorer = Scorer(
             self._judger,
             experiment.judger,
             self.decoder,
             overlong=experiment.overlong if is_training else None,
             max_tokens=sampling.max_tokens,
-            total_steps=experiment.steps,
+            total_steps=experiment.steps or math.ceil(draws / experiment.sampler.prompts),
             is_training=is_training,
         )
         return RolloutRunner(agent, scorer)

@@ -27,12 +27,20 @@ class Binder:
         self._positional = {p.name for p in parameters[:positional] if p.kind not in _VARIADIC}
         self._named = {p.name for p in parameters if p.kind not in _VARIADIC} - self._positional
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._bound = function.keywords if isinstance(function, partial) else {}
         self.returns_number = self._signature.return_annotation in (float, int, "float", "int")
 
     def asks_for(self, name: str) -> bool:
-        """Returns whether the function has a parameter of this name, with no value bound to it."""
-        return name in self._named and name not in self._bound
+        """Returns whether the function has a parameter of this name, and no value of its own."""
+        return name in self._named and not self.has_own_value(name)
+
+    def has_own_value(self, name: str) -> bool:
+        """Returns whether the parameter is bound, or has a default that is no mere placeholder."""
+        default = self._defaults.get(name)
+        is_empty = isinstance(default, str | int | list | tuple) and not default
+        is_placeholder = default is None or is_empty or (name, str(default)) == ("finish", "stop")
+        return name in self._bound or (name in self._named and not is_placeholder)
 
     def select(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the values that the function names, or all if it takes `**kwargs`."""

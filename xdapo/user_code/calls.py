@@ -5,6 +5,7 @@ import copy
 import inspect
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
@@ -50,8 +51,8 @@ class UserCalls:
         self._limits = limits
         self._slots = asyncio.Semaphore(limits.workers)
         self._pool = WorkerPool(functions, limits.section or "") if limits.processes else None
-        # Calls that have timed out but still run, and so keep their slots. Each says its line.
-        self._overdue: dict[asyncio.Task[Any], Callable[[], str]] = {}
+        # Calls that nobody waits for any more, but that still run and so keep their slots.
+        self._abandoned: dict[asyncio.Task[Any], _LocalCall] = {}
 
     async def run(self, call: Call) -> Any:
         """Returns the call's result, or raises UserCodeError. The function gets its own copies."""
@@ -68,13 +69,14 @@ class UserCalls:
     async def _take_slot(self) -> None:
         """Waits for a free slot, and ends the run if only calls that never end hold them."""
         while True:
-            stuck_before = set(self._overdue)
             with suppress(TimeoutError):
                 async with asyncio.timeout(GRACE_S):
                     await self._slots.acquire()
                     return
-            if len(stuck_before & self._overdue.keys()) >= self._limits.workers:
-                where = next(iter(self._overdue.values()))()
+            long_ago = time.monotonic() - self._limits.timeout_s - GRACE_S
+            stuck = [call for call in self._abandoned.values() if call.started < long_ago]
+            if len(stuck) == self._limits.workers:
+                where = stuck[0].current_line()
                 raise RunError(
                     f"all {self._limits.workers} workers are stuck in calls that gave no result in "
                     f"{self._limits.deadline}, such as at {where}. {self._limits.advice}"
@@ -89,7 +91,7 @@ class UserCalls:
             await asyncio.wait([task], timeout=self._limits.timeout_s)
         finally:
             if not task.done():
-                self._overdue[task] = running.current_line
+                self._abandoned[task] = running
                 if not running.is_on_thread:
                     task.cancel()
                 running.is_abandoned = True
@@ -99,14 +101,14 @@ class UserCalls:
         return task.result()
 
     def _release(self, task: asyncio.Task[Any]) -> None:
-        self._overdue.pop(task, None)
+        self._abandoned.pop(task, None)
         self._slots.release()
         if not task.cancelled():
             task.exception()  # or asyncio would complain of one that came too late to matter
 
     async def close(self) -> None:
-        """Ends the worker processes, and gives up on the calls that are overdue."""
-        for task in list(self._overdue):
+        """Ends the worker processes, and gives up on the calls that still run."""
+        for task in list(self._abandoned):
             task.cancel()
         if self._pool:
             await self._pool.close()
@@ -116,6 +118,7 @@ class _LocalCall:
     """One call in the launcher: on a thread of its own, and for an async result on the loop."""
 
     def __init__(self, function: Callable[..., Any], call: Call, limits: Limits) -> None:
+        self.started = time.monotonic()
         self.is_on_thread = False
         self.is_abandoned = False
         self._function = function
@@ -136,24 +139,28 @@ class _LocalCall:
                     call, value = await in_own_thread(self._in_user_thread)
                     self.is_on_thread = False
                 if inspect.isawaitable(value) and not self.is_abandoned:
-                    self._coroutine = self._in_user_coroutine(value)
-                    value = await self._coroutine
-                return call.convert(value)
+                    self._coroutine = self._in_user_coroutine(value, call)
+                    return await self._coroutine
+                return value
         except UserCodeError:
             raise
         except BaseException as error:  # SystemExit would end the loop, and a cancellation hide
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from None
             raise UserCodeError.of(error) from None
 
     def _in_user_thread(self) -> tuple[Call, Any]:
         self._thread = threading.get_ident()
         try:
             call = copy.deepcopy(self._call)
-            return call, self._function(*call.arguments, **call.keywords)
+            value = self._function(*call.arguments, **call.keywords)
+            # Converting runs the user's code too, if the value is a generator.
+            return call, value if inspect.isawaitable(value) else call.convert(value)
         except BaseException as error:
             raise UserCodeError.of(error) from None
 
-    async def _in_user_coroutine(self, awaitable: Awaitable[Any]) -> Any:
-        return await awaitable
+    async def _in_user_coroutine(self, awaitable: Awaitable[Any], call: Call) -> Any:
+        return call.convert(await awaitable)
 
     def _blocks_loop(self) -> bool:
         return bool(self._coroutine and self._coroutine.cr_running)  # type: ignore[attr-defined]

@@ -33,7 +33,7 @@ class _WatchedCall:
 
 
 class _Watchdog:
-    """Starts the other process at the first call, and sends it heartbeats from a thread."""
+    """Starts the other process, and sends it heartbeats from a thread."""
 
     def __init__(self, log_file: Path | None) -> None:
         self._directory: str | None = None  # as it was before the running calls
@@ -42,12 +42,11 @@ class _Watchdog:
         self._log_file = log_file
         self._loop_thread = threading.current_thread()
         self._process: subprocess.Popen[bytes] | None = None
+        self._has_wakeup_fd = False
         self._sent_limit_s = 0.0
         self._sending = threading.Lock()
 
     def add(self, call: _WatchedCall) -> None:
-        if not self._process:
-            self._start()
         self._directory = self._directory or os.getcwd()
         self._calls.add(call)
         if call.limit_s > self._sent_limit_s:  # now, since the call may freeze us at once
@@ -63,11 +62,10 @@ class _Watchdog:
             os.chdir(self._directory)
         self._directory = None
 
-    def _start(self) -> None:
+    def start(self) -> None:
         # Signal numbers and stack dumps are both written by C code, which needs no GIL.
         theirs, ours = os.pipe()
         os.set_blocking(ours, False)
-        self.resources.callback(os.close, ours)
         script = Path(__file__).with_name("watchdog_process.py")
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", script, str(theirs), self._log_file or "", *LIBRARIES],
@@ -77,17 +75,16 @@ class _Watchdog:
             pass_fds=[theirs],
             start_new_session=True,
         )
-        os.close(theirs)
+        self.resources.callback(self._close_pipe, theirs, ours)
         self.resources.enter_context(self._process)
         self.resources.callback(self._process.kill)
         faulthandler.register(signal.SIGURG, ours)
         self.resources.callback(faulthandler.unregister, signal.SIGURG)
         if self._loop_thread is threading.main_thread():
             previous = signal.set_wakeup_fd(ours, warn_on_full_buffer=False)
-            if previous == -1:
-                self.resources.callback(_release_wakeup_fd)
-            else:  # the caller's own loop needs it
+            if previous != -1:  # the caller's own loop needs it
                 signal.set_wakeup_fd(previous)
+            self._has_wakeup_fd = previous == -1
         self.resources.callback(self._restore_directory)
         stopped = threading.Event()
         self.resources.callback(stopped.set)
@@ -117,9 +114,13 @@ class _Watchdog:
         stack = traceback.walk_stack(innermost) if innermost else ()
         return any(frame.f_trace for frame, _ in stack)
 
-
-def _release_wakeup_fd() -> None:
-    signal.set_wakeup_fd(-1)
+    def _close_pipe(self, *ends: int) -> None:
+        if self._has_wakeup_fd:
+            if threading.current_thread() is not threading.main_thread():
+                return  # after a second Ctrl-C: signals still write to it, so it must stay open
+            signal.set_wakeup_fd(-1)
+        for end in ends:
+            os.close(end)
 
 
 _watchdog: ContextVar[_Watchdog | None] = ContextVar("watchdog", default=None)
@@ -133,6 +134,7 @@ def guarding_user_code(logs: Path | None) -> Iterator[None]:
     token = _watchdog.set(watchdog)
     try:
         with logging_errors_to(log_file), watchdog.resources:
+            watchdog.start()
             yield
     finally:
         _watchdog.reset(token)

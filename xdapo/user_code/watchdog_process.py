@@ -65,15 +65,16 @@ def main() -> None:
                 (limit_s, advice), silent_s, signals = json.loads(beats[-1]), 0.0, 0
         elif not ready:
             silent_s += _TICK_S  # counted, not clocked, so that a laptop's sleep adds nothing
-        if limit_s and silent_s > (_AFTER_SIGNALS_S if signals > 1 else limit_s):
+        is_told_to_stop = signals > 1 and silent_s > _AFTER_SIGNALS_S
+        if is_told_to_stop or (limit_s and silent_s > limit_s):
             dump = _take_dump(launcher, pipe)
             lines = user_lines(dump, tuple(libraries))
             # A suspended launcher gives no dump, and one that has just gone on beats again.
-            if lines and not select.select([0], [], [], 0)[0]:
+            if (lines or is_told_to_stop) and not select.select([0], [], [], 0)[0]:
+                place = f", in your function at {' or '.join(lines[:3])}" if lines else ""
                 message = (
-                    f"your function froze the launcher for {silent_s:.0f} s, at "
-                    f"{' or '.join(lines[:3])}. The run is ended, and the same command resumes "
-                    f"it. {advice}"
+                    f"the launcher has been frozen for {silent_s:.0f} s{place}. The run is ended, "
+                    f"and the same command resumes it. {advice}"
                 )
                 _kill(launcher, message.strip(), log_file, dump)
                 return

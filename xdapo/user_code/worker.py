@@ -60,9 +60,13 @@ def pack(message: Any) -> bytes:
     return len(body).to_bytes(SIZE_BYTES) + body
 
 
+def _end_with_children(*_: object) -> None:
+    os.killpg(os.getpid(), signal.SIGKILL)  # the pool made this process the leader of its group
+
+
 def _receive(stream: BinaryIO) -> bytes:
     if not (size := stream.read(SIZE_BYTES)):
-        os._exit(0)  # the launcher has gone
+        _end_with_children()  # the launcher has gone
     return stream.read(int.from_bytes(size))
 
 
@@ -71,8 +75,9 @@ async def _awaited(awaitable: Awaitable[Any]) -> Any:
 
 
 def main() -> None:
+    signal.signal(signal.SIGHUP, _end_with_children)
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGHUP)
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     stream, runner, directory = connection.makefile("rb"), asyncio.Runner(), os.getcwd()
@@ -88,7 +93,9 @@ def main() -> None:
         message = _receive(stream)
         try:
             call, timeout_s = pickle.loads(message)
-            faulthandler.dump_traceback_later(timeout_s + _ORPHAN_S, file=nowhere, exit=True)
+            faulthandler.dump_traceback_later(
+                min(timeout_s + _ORPHAN_S, 1e9), file=nowhere, exit=True
+            )
             value = functions[call.function](*call.arguments, **call.keywords)
             if inspect.isawaitable(value):
                 value = runner.run(_awaited(value))

@@ -101,6 +101,17 @@ async def test_a_run_ends_once_every_worker_is_stuck(calls_to, monkeypatch):
     release.set()
 
 
+async def test_a_call_whose_group_has_expired_is_not_stuck_before_its_timeout(
+    calls_to, monkeypatch
+):
+    monkeypatch.setattr("xdapo.user_code.calls.GRACE_S", 0.05)
+    call = calls_to(time.sleep)
+    expired = asyncio.create_task(call(0.4))
+    await asyncio.sleep(0.05)
+    expired.cancel()
+    assert await call(0) is None
+
+
 async def test_a_timeout_kills_the_worker_and_its_children_and_the_next_call_works(calls_to):
     def judge(mode):
         if mode == "hang":

@@ -281,3 +281,16 @@ def test_a_huge_number_of_steps_costs_nothing(capsys):
 
     assert len(xdapo.train(tiny("steps=1e14", callbacks=[stop])).metrics) == 2
     assert "years left" in capsys.readouterr().err
+
+
+def test_a_function_that_calls_math_verify_gets_the_main_thread_that_it_needs():
+    def reward(completions, solution):
+        from math_verify import parse, verify
+
+        try:
+            return [verify(parse(solution[0]), parse(c[0]["content"])) for c in completions]
+        except ValueError:
+            return [0.0] * len(completions)
+
+    group = scored_group(c.TRLJudger(functions=[reward]), ["$7$", "$8$"], make_problem("7"))
+    assert [rollout.verdict.reward for rollout in asyncio.run(group)] == [1, 0]

@@ -6,7 +6,9 @@ import sys
 import time
 from contextlib import contextmanager
 
+import psutil
 import pytest
+from launcher import is_alive
 
 SCRIPT = """
 import asyncio, re, sys, time
@@ -19,13 +21,15 @@ def regex(_): re.match("(a+)+$", "a" * 60 + "b")
 async def blocking(_): time.sleep(99)
 def keep(_): time.sleep(99)
 def patient(_): [time.sleep(0.1) for _ in range(10)]
+def spawn(_): __import__("subprocess").run(["sleep", "99"])
 
 async def main(name, timeout_s):
     with watchdog.guarding_user_code(Path("logs")):
         print(flush=True)
         if name == "keep":
             call_on_loop(keep, None, timeout_s)
-        await UserCalls([globals()[name]], Limits("judger", 1, timeout_s)).run(Call((None,)))
+        limits = Limits("judger", 1, timeout_s, processes=name == "spawn")
+        await UserCalls([globals()[name]], limits).run(Call((None,)))
 
 watchdog.GRACE_S = 1
 watchdog.signal.signal(15, lambda *_: None)  # as the command line does, it handles SIGTERM
@@ -65,6 +69,17 @@ def test_a_second_signal_ends_a_launcher_that_cannot_handle_the_first(tmp_path):
             time.sleep(0.7)
             process.terminate()
         assert "mine.py, line 8" in process.communicate(timeout=30)[1]
+
+
+def test_a_workers_children_end_with_a_killed_launcher(tmp_path):
+    with started(tmp_path, "spawn", 999) as process:
+        while not any(p.name() == "sleep" for p in psutil.Process(process.pid).children(True)):
+            time.sleep(0.05)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        process.communicate(timeout=30)  # each of them holds its standard error
+    time.sleep(0.2)
+    assert not any(map(is_alive, family))
 
 
 def test_a_suspended_launcher_is_left_alone(tmp_path):

@@ -146,3 +146,15 @@ async def test_a_cut_off_is_marked_wrong_only_by_a_judger_that_marks():
     for function, correct in ((annotated, None), (lambda *_: True, False)):
         [rollout] = await scored_group(c.FunctionJudger(function=function), ["cut..."])
         assert rollout.verdict.correct is correct
+
+
+async def test_a_default_of_the_users_own_is_kept_and_a_placeholder_is_not():
+    def judge(response, answer, step=0.25, token_ids=()):
+        return step * len(token_ids)
+
+    assert (await scored_group(c.FunctionJudger(function=judge), ["ab"]))[0].verdict.reward == 0.5
+
+
+async def test_one_failed_call_for_a_large_group_stops_nothing():
+    rollouts = await scored_group(c.GroupJudger(function=lambda *_: 1 / 0), "a" * 64)
+    assert all("ZeroDivisionError" in rollout.error for rollout in rollouts)

@@ -137,3 +137,27 @@ async def test_a_combination_must_set_cut_off_itself():
     experiment = apply_overrides(c.Experiment(name="x", steps=1, judger=judger), [("steps", "2")])
     rollouts = await scored_group(experiment.judger, ["Answer: 7", "no..."])
     assert [(r.verdict.reward, r.verdict.correct) for r in rollouts] == [(1, True), (1, False)]
+
+
+async def test_each_completion_has_its_own_copy_of_a_column():
+    def reward(completions, tests):
+        return (each.pop() and len(each) for each in tests)
+
+    given = problem({"prompt": CHAT, "answer": 4, "tests": [1, 2, 3]})
+    rollouts = await scored_group(c.TRLJudger(functions=[reward]), "abc", given)
+    assert [rollout.verdict.reward for rollout in rollouts] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"ground_truth": ["a", "b"]},
+        {"reward_model.ground_truth": ["a", "b"]},
+        {"reward_spec": {"ground_truth": ["a", "b"]}},
+        {"reward_model": '{"ground_truth": ["a", "b"]}'},
+    ],
+)
+async def test_a_ground_truth_that_is_no_text_reaches_verls_function_whole(row):
+    config = c.VerlJudger(function=lambda ground_truth: ground_truth == ["a", "b"])
+    given = problem({"prompt": CHAT, **row}, require_answer=False)
+    assert (await scored_group(config, "a", given))[0].verdict.reward == 1
