@@ -1,6 +1,7 @@
 """Everything that a release offered is still there, with the same defaults."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,6 @@ def test_a_run_writes_exactly_the_documented_metrics(project):
     options = ["loss.critic={}", "loss.kl_coef=0.1", "curriculum={}", "temperature_control={}"]
     assert train("steps=1", "evaluator.samples=2", "evaluator.temperature=1", *options) == 0
     written = set(lines("metrics.jsonl")[-1]) - {"step"}
-    documented = {key.replace("/N", f"/{n}") for key in documented_metrics() for n in (0, 1)}
+    documented = {re.sub("/N$", f"/{n}", key) for key in documented_metrics() for n in (0, 1)}
     documented = {key.replace("NAME", "overlong") for key in documented}
     assert written == documented - ON_RAY | {f"eval/{figure}" for figure in FIGURES}
