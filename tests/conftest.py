@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import secrets
+import signal
 from importlib.util import find_spec
 
 import pytest
@@ -30,6 +31,7 @@ SWITCHES = [
 
 os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()  # one for all: Ray reads it once a process
 torch.set_num_threads(1)  # tiny models only lose time to threads
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore Ctrl-C
 
 
 def pytest_collection_modifyitems(items):
