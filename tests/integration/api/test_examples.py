@@ -24,7 +24,7 @@ def python_blocks(page):
 @pytest.fixture
 def example_model(project):
     """A tiny model in a folder of the real one's name, so that no example needs a network."""
-    save_model(Path(EXAMPLE_MODEL), max_position_embeddings=4096)
+    save_model(Path(EXAMPLE_MODEL), eos_bias=2.0, max_position_embeddings=4096)
 
 
 def run_notebook(*cells, **options):
