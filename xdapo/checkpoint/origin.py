@@ -39,7 +39,8 @@ def find_origin(experiment: Experiment) -> Origin:
     origin = origin or Origin(datetime.now(), None, uses_adapter_tokenizer=True)
     if origin.model_path is None:
         return replace(origin, model_path=experiment.model.path)
-    if origin.model_path != experiment.model.path:  # another model brings its own tokenizer
+    paths = (origin.model_path, experiment.model.path or "")
+    if len({Path(path).expanduser().resolve() for path in paths}) > 1:  # it is another model
         return replace(origin, uses_adapter_tokenizer=True)
     return origin
 

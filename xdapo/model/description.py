@@ -1,6 +1,7 @@
 """Describes a run's model by all but its trained weights. Exports and checkpoints hold this."""
 
 import copy
+import hashlib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,6 +17,13 @@ from xdapo.model.compatibility import Json, compatible_config, compatible_tokeni
 from xdapo.model.source import ModelSource, absolute_if_local, read_generation_config
 from xdapo.utils.disk import explain_write_errors
 
+_DIGEST_SAMPLES = 64  # of each file
+# A run never applies these, and `generate` would, even when it is greedy.
+_PENALTIES = (
+    *("repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
+)
+
 
 @dataclass(frozen=True)
 class ModelDescription:
@@ -26,6 +34,12 @@ class ModelDescription:
     adapter: str | None  # a folder that was merged into the base before training
     dtype: str  # of compute, to which LoRA rounds its base
     trust_remote_code: bool
+    base_digest: str | None = None  # of the weights at `path` and `adapter`, if those are folders
+
+    def has_base_changed(self) -> bool:
+        """Returns whether other weights are now there, as when a run has replaced its hf/best."""
+        now = _weights_digest(self.path, self.adapter)
+        return bool(now and self.base_digest and now != self.base_digest)
 
     def write(self, folder: Path) -> None:
         """Writes the files beside a model's weights, or beside an adapter's."""
@@ -55,7 +69,9 @@ def describe_model(
     source: ModelSource, stop: Iterable[int | str], dtype: torch.dtype
 ) -> ModelDescription:
     """Returns the description of a model that a run trains. `stop` is its `sampler.stop`."""
-    stop_ids = source.stop_ids | {item for item in stop if isinstance(item, int)}
+    added = source.tokenizer.get_added_vocab()  # a stop string may be just one of these tokens
+    given = (item if isinstance(item, int) else added.get(item) for item in stop)
+    stop_ids = source.stop_ids | {token for token in given if token is not None}
     with explain_write_errors(Path("a temporary folder")), TemporaryDirectory() as name:
         folder = Path(name)
         _save_config(source, folder)
@@ -69,7 +85,22 @@ def describe_model(
         adapter=absolute_if_local(source.adapter) if source.adapter else None,
         dtype=str(dtype).removeprefix("torch."),
         trust_remote_code=source.trust_remote_code,
+        base_digest=_weights_digest(source.path, source.adapter),
     )
+
+
+def _weights_digest(base: str, adapter: str | None) -> str | None:
+    """Returns a hash of samples from the weights' files, which is quick at any size."""
+    digest = hashlib.blake2b(digest_size=8)
+    if not (files := sorted(Path(base).glob("*.safetensors"))):
+        return None
+    for path in [*files, *sorted(Path(adapter).glob("*.safetensors") if adapter else ())]:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(_DIGEST_SAMPLES):
+                file.seek(size * sample // _DIGEST_SAMPLES)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
 
 
 def _save_config(source: ModelSource, folder: Path) -> None:
@@ -87,8 +118,11 @@ def _save_generation_config(source: ModelSource, stop_ids: set[int], folder: Pat
     config = config or GenerationConfig.from_model_config(source.config)
     own = config.eos_token_id
     ordered = [own] if isinstance(own, int) else list(own or ())
-    if added := sorted(stop_ids - set(ordered)):
-        config.eos_token_id = ordered + added
+    for name in _PENALTIES:
+        setattr(config, name, None)
+    if stop_ids != set(ordered):
+        kept = [token for token in ordered if token in stop_ids]
+        config.eos_token_id = kept + sorted(stop_ids - set(ordered))
         config._from_model_config = False  # or transformers may make it again from config.json
     # Not `save_pretrained`, which validates more strictly than loading did.
     config.to_json_file(folder / "generation_config.json")

@@ -30,6 +30,7 @@ from xdapo.errors import InputError
 from xdapo.model.lora import add_adapters, require_peft, with_adapter_merged
 from xdapo.types import Ids
 
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 # While it builds a model, transformers patches its own classes and torch's default dtype.
 _building = threading.RLock()
 
@@ -178,13 +179,16 @@ def _load_tokenizer(path: str, trust_remote_code: bool) -> PreTrainedTokenizerBa
 
 def _adapter_tokenizer(adapter: str, base: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     """Returns the adapter's tokenizer and chat template, or the base's where it has none."""
-    if any(Path(adapter).glob("tokenizer*")):
+    if any(Path(adapter, name).exists() for name in _VOCABULARY_FILES):
         tokenizer = _load_tokenizer(adapter, trust_remote_code)
         if not tokenizer.chat_template:
             with suppress(InputError):  # the base need not have a tokenizer at all
                 tokenizer.chat_template = _load_tokenizer(base, trust_remote_code).chat_template
         return tokenizer
     tokenizer = _load_tokenizer(base, trust_remote_code)
+    if (settings := Path(adapter, "tokenizer_config.json")).is_file():
+        own = json.loads(settings.read_bytes()).get("chat_template")
+        tokenizer.chat_template = own if isinstance(own, str) else tokenizer.chat_template
     if (template := Path(adapter, "chat_template.jinja")).is_file():
         tokenizer.chat_template = template.read_text(encoding="utf-8")
     return tokenizer

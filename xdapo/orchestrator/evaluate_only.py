@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from xdapo.checkpoint.checkpoints import Checkpoint
+from xdapo.checkpoint.folder import RunFolder
 from xdapo.checkpoint.resume_point import open_start_checkpoint
 from xdapo.config import Experiment
 from xdapo.monitor.console import ProgressDisplay
@@ -21,12 +22,24 @@ log = logging.getLogger(__name__)
 
 def evaluate_model(experiment: Experiment, logs: Path) -> Evaluation:
     """Scores the experiment's model or `checkpoint.start_from`. Ray's actors write to `logs`."""
+    if _names_own_export(experiment):
+        log.info("model.path is this fork's own export, so checkpoint.start_from is not used")
+        experiment = experiment.replace(checkpoint=experiment.checkpoint.replace(start_from=None))
     checkpoint = open_start_checkpoint(experiment)
     spec, task = prepare(experiment, trains=False)
     if spec.hardware.device.type == "cuda":
         check_fits_memory(experiment, spec, may_refuse=True, trains=False)
     with join_cluster(spec):
         return run_blocking(_evaluate(spec, task, checkpoint, logs))
+
+
+def _names_own_export(experiment: Experiment) -> bool:
+    """Returns whether the experiment is a fork, and its model is in that fork's own hf/."""
+    run, model = RunFolder(experiment).path.resolve(), Path(experiment.model.path or "")
+    if not (start := experiment.checkpoint.start_from):
+        return False
+    is_fork = not Path(start).expanduser().resolve().is_relative_to(run)
+    return is_fork and model.expanduser().resolve().is_relative_to(run / "hf")
 
 
 async def _evaluate(

@@ -80,7 +80,15 @@ def _with_base(
     """Returns the description with `base` in it, and checks that a needed base is there."""
     if base:
         path, adapter = base_and_adapter(base, needs_weights)
-        return replace(description, path=absolute_if_local(path), adapter=adapter)
+        description = replace(description, path=absolute_if_local(path), adapter=adapter)
+        if description.has_base_changed():
+            log.warning("the files of %s are not those that the run began with", base)
+        return description
+    if needs_weights and description.has_base_changed():
+        raise InputError(
+            f"the checkpoint holds only LoRA's adapters, and {description.path} no longer holds "
+            "the base model that they were trained on: give its place with --base"
+        )
     for needed in filter(None, (description.path, description.adapter)):
         if needs_weights and Path(needed).is_absolute() and not Path(needed).is_dir():
             raise InputError(

@@ -16,7 +16,7 @@ from xdapo.checkpoint.origin import read_origin
 from xdapo.config import Experiment
 from xdapo.errors import InputError
 from xdapo.model.description import ModelDescription, describe_model
-from xdapo.monitor.metrics import eval_scores, has_evaluation
+from xdapo.monitor.metrics import eval_scores
 from xdapo.orchestrator.export_checkpoint import export_checkpoint
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.offline_export import export_base
@@ -59,12 +59,11 @@ class Exporter:
     def wanted_best(self, is_finished: bool = False) -> int | None:
         """Returns the step that hf/best should hold, if that is not the one that it holds.
 
-        Step 0 waits for a second evaluation or the end, which usually spares a copy of the base.
+        Step 0 waits for the end: it means loading the base, which a running job has no room for.
         """
-        rows = self._folder.rows
-        scores = eval_scores(rows)
+        scores = eval_scores(self._folder.rows)
         best = best_step(scores.keys() - self._lost_steps, scores)
-        may_wait = best == 0 and sum(map(has_evaluation, rows)) == 1 and not is_finished
+        may_wait = best == 0 and not is_finished
         return None if may_wait or best == export_step(self._best) else best
 
     async def update_best(self, step: int, is_finished: bool = False) -> None:
@@ -76,7 +75,7 @@ class Exporter:
             try:
                 async with atomic_folder(self._best) as scratch:
                     await in_own_thread(self._export_earlier, best, scratch)
-            except InputError as error:
+            except Exception as error:  # the run's own model and checkpoints matter more
                 log.warning("hf/best cannot be the model of step %d: %s", best, error)
                 self._lost_steps.add(best)
 
@@ -89,6 +88,8 @@ class Exporter:
         elif step in checkpoint_steps(run):
             export_checkpoint(open_checkpoint(checkpoint_path(run, step)), scratch)
         elif step == 0 and origin and origin.model_path == experiment.model.path:
+            if self._description.has_base_changed():
+                raise InputError(f"{self._description.path} now holds other weights")
             export_base(self._description, experiment.model.lora, experiment.seed, scratch)
             write_export_step(scratch, step)
         else:

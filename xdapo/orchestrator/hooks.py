@@ -110,9 +110,10 @@ class Hooks:
         if self._experiment.evaluator:
             await self._evaluate(step)
             self._write_row(self._row)
-        await self._update_best(step, is_finished=True)
+        await self._update_best(step)
         await self._save_checkpoint()
         final = await self._export("final", step)
+        await self._update_best(step, is_finished=True)  # last, since it may load the base model
         self._folder.write_callback_state(None)  # a stop does not hold for a longer run
         return final
 
@@ -218,7 +219,7 @@ class Hooks:
     async def _update_best(self, step: int, is_finished: bool = False) -> None:
         best = self._exporter.wanted_best(is_finished)
         # A run that has made no update exports nothing, not even the model that it began with.
-        if best or (best == 0 and await self._runtime.trainer.has_learnt()):
+        if best is not None and await self._runtime.trainer.has_learnt():
             self._monitor.set_activity("saving")
             await run_to_completion(self._exporter.update_best(step, is_finished))
 

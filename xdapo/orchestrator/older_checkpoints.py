@@ -1,5 +1,6 @@
 """Describes the model of a checkpoint from a release that stored only the paths of its files."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from xdapo.data.chat_template import exported_chat_template
 from xdapo.errors import InputError
 from xdapo.model.description import ModelDescription, describe_model
 from xdapo.model.source import find_model
+
+log = logging.getLogger(__name__)
 
 
 def describe_from_settings(
@@ -43,6 +46,7 @@ def describe_from_settings(
     prompts = Data(chat_template=template, template_kwargs=data["template_kwargs"])
     source = replace(source, chat_template=exported_chat_template(prompts, source.tokenizer))
     dtype = torch.bfloat16 if model["dtype"] == "bfloat16" else torch.float32
+    log.info("an older checkpoint: going by %s, with the template of %s", path, template)
     return describe_model(source, experiment["sampler"]["stop"], dtype)
 
 

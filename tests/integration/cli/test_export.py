@@ -185,3 +185,22 @@ def test_eval_scores_the_checkpoint_of_start_from(options, capsys):
 def test_a_missing_start_from_is_refused(command, capsys):
     assert run_command([command, "tiny.py", "checkpoint.start_from=missing"]) == 2
     assert "no checkpoint at missing" in capsys.readouterr().err
+
+
+def test_adapters_are_not_merged_into_a_base_that_has_changed(capsys):
+    save_model(Path("base"))
+    assert train(*QUICK, "evaluator=none", "model.path=base", "model.lora={}") == 0
+    save_model(Path("base"), seed=1)
+    assert export(RUN, "out") == 2
+    assert "no longer holds the base model" in capsys.readouterr().err
+
+
+def test_an_export_has_none_of_the_bases_penalties_and_a_fork_scores_its_own_export(capsys):
+    base = save_model(Path("base"))
+    (base / "generation_config.json").write_text('{"eos_token_id": 0, "repetition_penalty": 1.3}')
+    assert train(*QUICK, "model.path=base") == 0
+    assert "penalty" not in (RUN / "hf/final/generation_config.json").read_text()
+    shutil.copytree(RUN / "hf", "fork/hf")
+    fork = ["work_dir=fork", "checkpoint.start_from=pruned", "model.path=fork/hf/final"]
+    assert run_command(["eval", "tiny.py", *QUICK, *fork]) == 0
+    assert json.loads(capsys.readouterr().out)["eval/problems"] == 4

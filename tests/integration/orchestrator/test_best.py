@@ -61,7 +61,7 @@ def test_it_follows_an_extension_and_a_fork_and_shares_the_final_models_weights(
 
 
 @pytest.mark.parametrize("lora", [[], ["model.lora.export=adapter"]], ids=["full", "adapter"])
-def test_step_0_is_written_only_once_it_has_beaten_another(scores, lora, monkeypatch):
+def test_step_0_is_written_only_at_the_end(scores, lora, monkeypatch):
     held = []
 
     async def note(hooks, step):
@@ -70,7 +70,7 @@ def test_step_0_is_written_only_once_it_has_beaten_another(scores, lora, monkeyp
     scores[0] = 0.5
     monkeypatch.setattr(Hooks, "_call_callbacks", note)
     assert go("steps=2", "evaluator.every=2", *lora) == 0
-    assert held == [None, 0]
+    assert held == [None, None]
     ids = torch.arange(9)[None]
     best, base, final = (
         AutoModelForCausalLM.from_pretrained(path)(ids).logits
