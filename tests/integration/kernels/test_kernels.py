@@ -76,7 +76,7 @@ def test_fused_bf16_is_as_close_to_the_reference_as_plain_bf16():
     groups, errors = batch(model), {}
     expected, _ = expected_gradient(model, experiment(), groups)
     for mode in ("fused", "plain"):
-        options = {"dtype": torch.bfloat16, "settings": c.Model(kernels=mode)}
+        options = {"dtype": torch.bfloat16, "model_config": c.Model(kernels=mode)}
         worker, _, [(_, gradient)] = train(model, experiment(), groups, **options)
         assert worker.policy.kernels.fuses == (mode == "fused")
         errors[mode] = reference.relative_error(gradient, expected)
