@@ -18,11 +18,6 @@ from xdapo.model.source import ModelSource, absolute_if_local, read_generation_c
 from xdapo.utils.disk import explain_write_errors
 
 _DIGEST_SAMPLES = 64  # of each file
-# A run never applies these, and `generate` would, even when it is greedy.
-_PENALTIES = (
-    *("repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens"),
-    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
-)
 
 
 @dataclass(frozen=True)
@@ -118,8 +113,6 @@ def _save_generation_config(source: ModelSource, stop_ids: set[int], folder: Pat
     config = config or GenerationConfig.from_model_config(source.config)
     own = config.eos_token_id
     ordered = [own] if isinstance(own, int) else list(own or ())
-    for name in _PENALTIES:
-        setattr(config, name, None)
     if stop_ids != set(ordered):
         kept = [token for token in ordered if token in stop_ids]
         config.eos_token_id = kept + sorted(stop_ids - set(ordered))

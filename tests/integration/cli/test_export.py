@@ -195,11 +195,8 @@ def test_adapters_are_not_merged_into_a_base_that_has_changed(capsys):
     assert "no longer holds the base model" in capsys.readouterr().err
 
 
-def test_an_export_has_none_of_the_bases_penalties_and_a_fork_scores_its_own_export(capsys):
-    base = save_model(Path("base"))
-    (base / "generation_config.json").write_text('{"eos_token_id": 0, "repetition_penalty": 1.3}')
-    assert train(*QUICK, "model.path=base") == 0
-    assert "penalty" not in (RUN / "hf/final/generation_config.json").read_text()
+def test_a_forks_config_scores_the_forks_own_export(capsys):
+    assert train(*QUICK) == 0
     shutil.copytree(RUN / "hf", "fork/hf")
     fork = ["work_dir=fork", "checkpoint.start_from=pruned", "model.path=fork/hf/final"]
     assert run_command(["eval", "tiny.py", *QUICK, *fork]) == 0
