@@ -10,12 +10,13 @@ To read the code, start at `xdapo/orchestrator/loop.py`, which holds the trainin
 
 from xdapo.api import TrainResult, evaluate, load_config, train, train_async
 from xdapo.errors import InputError, RunError, StopTraining, XdapoError
-from xdapo.types import Verdict
+from xdapo.types import Step, Verdict
 from xdapo.version import __version__
 
 __all__ = [
     "InputError",
     "RunError",
+    "Step",
     "StopTraining",
     "TrainResult",
     "Verdict",

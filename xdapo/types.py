@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Routes = NDArray[np.unsignedinteger[Any]]  # experts: [tokens read, layers with experts, top k]
-Messages = list[dict[str, str]]  # a chat: each message has a `role` and a `content`
+Messages = list[dict[str, Any]]  # a chat: each message has a `role` and a `content`
 Metrics = dict[str, float | None]  # None: not measured in this step
 
 
@@ -42,6 +42,20 @@ class Verdict:
     correct: bool | None = None
     parts: Mapping[str, float] = field(default_factory=dict)
     answer: str | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """What an environment makes of one of the model's turns.
+
+    `observation` is the text or the messages that the model reads next, and is needed unless the
+    episode is `done`. `correct` feeds the accuracy and the filter; the last one given counts.
+    """
+
+    observation: str | Messages | None = None
+    reward: float = 0.0
+    done: bool = False
+    correct: bool | None = None
 
 
 class FinishReason(StrEnum):
@@ -91,17 +105,24 @@ EMPTY_GENERATION = Generation(
 )
 
 
+class Prompt(NamedTuple):
+    """The messages that a sequence begins with, and their tokens."""
+
+    messages: Messages
+    ids: Ids
+
+
 class Observation(NamedTuple):
     """An environment's reply between two turns, and its range among the response's tokens."""
 
     start: int
     stop: int
-    text: str
+    messages: Messages
 
 
 @dataclass(eq=False)
-class Rollout:
-    """One response, from its first token to its verdict."""
+class TokenSequence:
+    """The tokens that follow one prompt: the model's turns, and the observations between them."""
 
     seed: int  # of its own random stream
     temperature: float
@@ -110,14 +131,17 @@ class Rollout:
     mask: NDArray[np.bool_] = field(default_factory=lambda: np.empty(0, np.bool_))  # in the loss?
     versions: list[tuple[int, int]] = field(default_factory=list)  # (weight version, tokens) runs
     finish: FinishReason | None = None
-    verdict: Verdict | None = None
-    error: str | None = None  # why there is no verdict
-    progress_bonus: float = 0.0  # added to the reward; fixed when the problem is drawn
     observations: tuple[Observation, ...] = ()
     routes: Routes | None = None  # of the prompt and the response, whose last token has none
+    # The prompt, where an environment or an agent gave it in place of the problem's.
+    own_prompt: Prompt | None = None
+    requests: tuple[str, ...] = ()  # an agent's: a digest of the request that began each turn
+
+    def prompt(self, problem: Problem) -> Prompt:
+        return self.own_prompt or Prompt(problem.messages, problem.prompt)
 
     @property
-    def num_generated(self) -> int:
+    def num_sampled(self) -> int:
         """How many of its tokens the model wrote, which leaves out the observations."""
         return len(self.ids) - sum(
             observation.stop - observation.start for observation in self.observations
@@ -127,10 +151,6 @@ class Rollout:
     def num_routed(self) -> int:
         """How many tokens have their experts recorded."""
         return 0 if self.routes is None else len(self.routes)
-
-    @property
-    def is_judged(self) -> bool:
-        return self.verdict is not None or self.error is not None
 
     def extend(self, generation: Generation) -> None:
         """Appends an engine's new tokens. One without a finite log-prob is masked out."""
@@ -148,9 +168,9 @@ class Rollout:
     def add_routes(self, routes: Routes) -> None:
         self.routes = routes if self.routes is None else np.concatenate([self.routes, routes])
 
-    def add_observation(self, text: str, ids: Ids) -> None:
+    def add_observation(self, messages: Messages, ids: Ids) -> None:
         """Appends an observation, whose tokens are read but not trained on, and opens a turn."""
-        self.observations += (Observation(len(self.ids), len(self.ids) + len(ids), text),)
+        self.observations += (Observation(len(self.ids), len(self.ids) + len(ids), messages),)
         zeros = np.zeros(len(ids), np.float32)
         self._append(ids, zeros, zeros.astype(np.bool_), self.versions[-1][0])
         self.finish = None
@@ -173,10 +193,76 @@ class Rollout:
         ]
         return np.split(self.ids, cuts)[::2]
 
+    def last_turn(self) -> Ids:
+        return self.ids[self.observations[-1].stop :] if self.observations else self.ids
+
     def token_versions(self) -> NDArray[np.int64]:
         """Returns, for each token, the version of the weights that generated it."""
         runs = np.array(self.versions, np.int64).reshape(-1, 2)
         return np.repeat(runs[:, 0], runs[:, 1])
+
+
+@dataclass(eq=False)
+class Rollout(TokenSequence):
+    """One response or episode, from its first token to its verdict.
+
+    It is one sequence of tokens, unless an agent's request does not extend an earlier one. Then it
+    is the first of several, which share its reward.
+    """
+
+    verdict: Verdict | None = None
+    error: str | None = None  # why there is no verdict
+    progress_bonus: float = 0.0  # added to the reward; fixed when the problem is drawn
+    later_sequences: tuple[TokenSequence, ...] = ()
+    last_sequence: int = 0  # the index of the sequence that has the last turn
+    step_rewards: tuple[float, ...] = ()  # the environment's, for each turn that it has seen
+    outcome: Verdict | None = None  # the environment's or agent's own, once the episode is over
+    has_default_reward: bool = False  # a limit ended its agent, which so returned no reward
+    restarts: int = 0
+    num_discarded: int = 0  # tokens that were generated before a restart, and count as expired
+    environment: Any = None  # the user's instance, while a judger may need it; never stored
+
+    @property
+    def sequences(self) -> tuple[TokenSequence, ...]:
+        return (self, *self.later_sequences)
+
+    @property
+    def final(self) -> TokenSequence:
+        """The sequence that has the last turn, which is the one that a judger reads."""
+        return self.sequences[self.last_sequence]
+
+    @property
+    def num_generated(self) -> int:
+        """How many tokens the engine has made for it, the discarded ones included."""
+        return self.num_discarded + sum(sequence.num_sampled for sequence in self.sequences)
+
+    @property
+    def length(self) -> int:
+        """The tokens that count towards `sampler.max_tokens`: of an agent, only those sampled."""
+        return self.num_generated - self.num_discarded if self.requests else len(self.ids)
+
+    @property
+    def num_turns(self) -> int:
+        return sum(len(sequence.observations) + 1 for sequence in self.sequences)
+
+    @property
+    def oldest_version(self) -> int | None:
+        """The version of the weights that generated its oldest token, if it has any."""
+        return min((s.versions[0][0] for s in self.sequences if s.versions), default=None)
+
+    @property
+    def is_judged(self) -> bool:
+        return self.verdict is not None or self.error is not None
+
+    def restart(self) -> None:
+        """Discards all that was generated, for an episode that cannot go on from where it was."""
+        fresh = self.unstarted()
+        fresh.restarts, fresh.num_discarded = self.restarts + 1, self.num_generated
+        vars(self).update(vars(fresh))
+
+    def unstarted(self) -> "Rollout":
+        """Returns the same rollout with nothing generated."""
+        return Rollout(self.seed, self.temperature, progress_bonus=self.progress_bonus)
 
 
 @dataclass(eq=False)
@@ -193,8 +279,13 @@ class Group:
 
     def age(self, version: int) -> int:
         """Returns its staleness: by how many versions its oldest token is behind `version`."""
-        oldest = min((r.versions[0][0] for r in self.rollouts if r.versions), default=version)
-        return version - oldest
+        versions = (rollout.oldest_version for rollout in self.rollouts)
+        return version - min((oldest for oldest in versions if oldest is not None), default=version)
+
+    @property
+    def episode_seed(self) -> int:
+        """The seed that its environments or agents share. It is small enough for NumPy."""
+        return self.rollouts[0].seed % 2**31
 
     def verdicts(self) -> list[tuple[Rollout, Verdict]]:
         """Returns the rollouts that have a verdict, each with it."""
@@ -202,10 +293,7 @@ class Group:
 
     def reset(self) -> "Group":
         """Returns the same draw with nothing generated, to be made again with newer weights."""
-        rollouts = [
-            Rollout(r.seed, r.temperature, progress_bonus=r.progress_bonus) for r in self.rollouts
-        ]
-        return Group(self.number, self.problem, rollouts)
+        return Group(self.number, self.problem, [rollout.unstarted() for rollout in self.rollouts])
 
 
 class GroupAdvantages(NamedTuple):

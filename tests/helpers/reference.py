@@ -37,8 +37,18 @@ def padded_scores(model, rows, value_head=None):
     return result
 
 
+def rollouts_of(groups):
+    return [rollout for group in groups for rollout in group.rollouts]
+
+
 def rows_of(groups):
-    return [(group.problem.prompt, rollout) for group in groups for rollout in group.rollouts]
+    """Returns each sequence with its prompt. An agent's rollout may have several."""
+    return [
+        (sequence.own_prompt.ids if sequence.own_prompt else group.problem.prompt, sequence)
+        for group in groups
+        for rollout in group.rollouts
+        for sequence in (rollout, *rollout.later_sequences)
+    ]
 
 
 def normalised(rewards):
@@ -154,19 +164,20 @@ def update_loss(
     `heads` are the critic's, now and before the step. `batch` is the step's, if it is larger.
     """
     rows, batch = rows_of(groups), batch or groups
-    advantages = dict(
-        zip((r for _, r in rows_of(batch)), advantages_of(batch, config.advantage), strict=True)
-    )
+    advantages = dict(zip(rollouts_of(batch), advantages_of(batch, config.advantage), strict=True))
     with torch.no_grad():
         olds = padded_scores(old_model, rows, heads[1])
         frozens = padded_scores(frozen, rows) if frozen else olds
-    responses = [
-        token_losses(*scores, advantages[rollout], rollout.verdict.reward, config)
-        for (_, rollout), *scores in zip(
-            rows, padded_scores(model, rows, heads[0]), olds, frozens, strict=True
-        )
-        if not (mask_cut_off and rollout.finish == "length")
-    ]
+    scores = zip(padded_scores(model, rows, heads[0]), olds, frozens, strict=True)
+    responses = []
+    for rollout in rollouts_of(groups):
+        tokens = []
+        for _ in range(1 + len(rollout.later_sequences)):
+            tokens += token_losses(
+                *next(scores), advantages[rollout], rollout.verdict.reward, config
+            )
+        if not (mask_cut_off and rollout.finish == "length"):
+            responses.append(tokens)
     if config.type in ("grpo", "gspo"):
         return sum(sum(tokens) / len(tokens) for tokens in responses) / len(responses)
     count = len(responses) * max_tokens if config.type == "dr_grpo" else sum(map(len, responses))

@@ -5,14 +5,14 @@ import copy
 import numpy as np
 import reference
 import torch
-from tiny import VOCABULARY, make_group, make_rollout, own_logprobs
+from tiny import VOCABULARY, ids, make_group, make_rollout, own_logprobs
 
 from xdapo import config as c
 from xdapo.algo.advantages import compute_advantages
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
 from xdapo.trainer.worker import TrainWorker
-from xdapo.types import Batch, FinishReason
+from xdapo.types import Batch, FinishReason, Generation, Prompt, Rollout, TokenSequence, Verdict
 
 
 def experiment(loss=None, overlong=None, **trainer):
@@ -53,6 +53,41 @@ def batch(model, seed=0):
                 )
             )
         groups.append(make_group(rollouts, number, prompt))
+    return groups
+
+
+def episodes(model, seed=0):
+    """Returns groups of episodes with several turns, several sequences and prompts of their own."""
+    rng = np.random.default_rng(seed)
+
+    def tokens(count):
+        return ids(rng.integers(1, VOCABULARY, count))
+
+    def play(sequence, prompt, turns):
+        sequence.own_prompt = Prompt([], prompt)
+        for turn in range(turns):
+            if turn:
+                sequence.add_observation([], tokens(rng.integers(1, 5)))
+            new, context = tokens(rng.integers(1, 7)), [*prompt, *sequence.ids]
+            logprobs = own_logprobs(model, context, new) + rng.normal(0, 0.6, len(new))
+            sequence.extend(Generation(new, np.float32(logprobs), 0, FinishReason.STOP))
+        return sequence
+
+    groups = []
+    for number in range(4):
+        rollouts, shared = [], tokens(5)
+        for sibling, turns_by_sequence in enumerate([(3,), (1, 2, 1), (2, 4), (1, 1)]):
+            first, *later = turns_by_sequence
+            rollout = play(Rollout(0, 1.0), tokens(3) if sibling == 2 else shared, first)
+            # A rewritten history keeps some sampled tokens, which must not be trained again.
+            rewritten = np.concatenate([rollout.own_prompt.ids, rollout.ids[:3], tokens(2)])
+            prompts = [rewritten, shared]
+            rollout.later_sequences = tuple(
+                play(TokenSequence(0, 1.0), *pair) for pair in zip(prompts, later, strict=False)
+            )
+            rollout.verdict = Verdict(float(rng.normal()))
+            rollouts.append(rollout)
+        groups.append(make_group(rollouts, number, prompt=()))
     return groups
 
 

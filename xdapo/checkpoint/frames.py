@@ -10,7 +10,7 @@ import msgpack
 
 from xdapo.errors import InputError
 
-FORMAT_VERSION = 2  # of the run folder, its checkpoints and its journal
+FORMAT_VERSION = 3  # of the run folder, its checkpoints and its journal
 
 Record = dict[str, Any]
 

@@ -8,34 +8,13 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
-from xdapo.checkpoint.codec import encode_group, encode_progress
+from xdapo.checkpoint.codec import NOTHING_RECORDED, Progress, encode_group, encode_progress
 from xdapo.checkpoint.frames import FORMAT_VERSION, Record, check_format, frame, read_frames
 from xdapo.errors import RunError
-from xdapo.types import Group, Rollout, Verdict
+from xdapo.types import Group, Rollout
 from xdapo.utils.disk import explain_write_errors
-
-
-class Progress(NamedTuple):
-    """How much of a rollout the journal holds."""
-
-    tokens: int = 0
-    routes: int = 0
-    is_finished: bool = False
-    verdict: Verdict | None = None  # its group can still lower it
-    error: str | None = None
-
-    @classmethod
-    def of(cls, rollout: Rollout) -> Self:
-        return cls(
-            len(rollout.ids),
-            rollout.num_routed,
-            rollout.finish is not None,
-            rollout.verdict,
-            rollout.error,
-        )
 
 
 @dataclass(frozen=True)
@@ -119,11 +98,10 @@ class Journal:
         """Appends what is new about these rollouts, if anything is."""
         records = []
         for rollout in rollouts:
-            recorded = self._recorded.get(rollout, Progress())
+            recorded = self._recorded.get(rollout, NOTHING_RECORDED)
             if (now := Progress.of(rollout)) != recorded:
                 place = {"group": group.number, "sibling": group.rollouts.index(rollout)}
-                added = encode_progress(rollout, recorded.tokens, recorded.routes)
-                records.append({"kind": "rollout", **place, **added})
+                records.append({"kind": "rollout", **place, **encode_progress(rollout, recorded)})
                 self._recorded[rollout] = now
         if records:
             self.append(*records)

@@ -42,16 +42,10 @@ def run(arguments: Namespace) -> None:
     problems = read_problems(source, data, held_out=held_out)
     renderer = None
     if experiment:
-        from xdapo.data.prompts import Renderer
-        from xdapo.envs.environments import build_environment
+        from xdapo.envs.agent_setup import build_renderer
         from xdapo.model.source import find_model
 
-        environment = build_environment(experiment.agent)
-        renderer = Renderer(
-            data,
-            find_model(experiment.model).tokenizer,
-            environment.instructions if environment else None,
-        )
+        renderer = build_renderer(experiment, find_model(experiment.model).tokenizer)
         problems = renderer.tokenize(problems, source.name)
     with until_the_reader_leaves():
         for problem in problems:

@@ -6,7 +6,7 @@ Each is a frozen pydantic model, which `help()` describes field by field. Read e
 """
 
 from xdapo.config.adaptive import Augmentation, Curriculum, TemperatureControl
-from xdapo.config.agents import Dialogue, Tools
+from xdapo.config.agents import Agent, Dialogue, Environment, Tools
 from xdapo.config.checkpoint import Checkpoint
 from xdapo.config.data import Data, Source
 from xdapo.config.engine import VLLM, Embedded
@@ -33,6 +33,7 @@ from xdapo.config.trainer import Trainer
 
 __all__ = [
     "VLLM",
+    "Agent",
     "Augmentation",
     "Checkpoint",
     "Colocated",
@@ -43,6 +44,7 @@ __all__ = [
     "Disaggregated",
     "DynamicSampling",
     "Embedded",
+    "Environment",
     "EvalSet",
     "Evaluator",
     "Experiment",

@@ -13,12 +13,12 @@ from pydantic import (
 )
 
 from xdapo.config.adaptive import Augmentation, Curriculum, TemperatureControl
-from xdapo.config.agents import AnyAgent
+from xdapo.config.agents import Agent, AnyAgent, EpisodeSection
 from xdapo.config.base import Section, Text, is_function
 from xdapo.config.checkpoint import Checkpoint
 from xdapo.config.data import Data
 from xdapo.config.engine import VLLM, Embedded
-from xdapo.config.judging import AnyJudger, MathJudger
+from xdapo.config.judging import AnyJudger, JudgerSection, MathJudger
 from xdapo.config.loss import PolicyLoss
 from xdapo.config.model import Model
 from xdapo.config.reporting import DEFAULT_SET, EvalSet, Evaluator, Trackers
@@ -67,8 +67,8 @@ class Experiment(Section):
     """A step's batch size, and how its responses are sampled."""
 
     agent: AnyAgent | None = None
-    """Gives a rollout several turns: `c.Tools`, `c.Dialogue`, or a function that replies. `None` is
-    one turn."""
+    """Gives a rollout several turns: `c.Environment`, `c.Agent`, `c.Tools`, `c.Dialogue`, or a
+    function that replies. `None` is one turn."""
 
     temperature_control: TemperatureControl | None = None
     """A `c.TemperatureControl` adapts the sampling temperature to the rewards."""
@@ -91,9 +91,10 @@ class Experiment(Section):
     """Which groups are trained on: `c.DynamicSampling`, or a function that says so. `None` trains
     on all."""
 
-    judger: AnyJudger = MathJudger()
+    judger: AnyJudger | None = MathJudger()
     """What gives each response its reward: a reward function, or one of the judgers of
-    docs/judging.md."""
+    docs/judging.md. It adds to the reward of a `c.Environment` or a `c.Agent`, and with those it
+    may be `None`."""
 
     overlong: Annotated[Overlong | None, OnResume.REPLAYED] = None
     """A `c.Overlong` penalises long responses, or masks those cut off."""
@@ -154,6 +155,16 @@ class Experiment(Section):
         return callbacks
 
     @property
+    def has_episodes(self) -> bool:
+        """Whether an environment or an agent gives each rollout its prompt and a reward."""
+        return isinstance(self.agent, EpisodeSection)
+
+    @property
+    def judging(self) -> JudgerSection:
+        """The judger's settings, or with no judger those that leave an episode's reward alone."""
+        return self.judger or JudgerSection(cut_off="judge")
+
+    @property
     def has_temperature(self) -> bool:
         """Whether training rollouts may be sampled at a temperature other than 1."""
         return self.sampler.temperature != 1 or self.temperature_control is not None
@@ -209,12 +220,20 @@ class Experiment(Section):
 
     @model_validator(mode="after")
     def _check_scoring(self) -> Self:
-        self.judger.check_as_outermost()
-        metric = self.filter.metric if self.filter else "correct"
-        if metric not in ("correct", "reward") and not self.judger.may_give(metric):
+        if self.judger is None and not self.has_episodes:
             raise ValueError(
-                f"filter.metric is {metric!r}, which is not a part of every verdict of the "
-                f"{self.judger.kind} judger: it can be correct, reward or such a part"
+                "with judger=None nothing gives a reward: that needs agent=c.Environment or c.Agent"
+            )
+        self.judging.check_as_outermost()
+        metric = self.filter.metric if self.filter else "correct"
+        known = ["correct", "reward"]
+        if self.has_episodes and self.judger:
+            known.append("environment")
+        if not (metric in known or self.judging.may_give(metric) or isinstance(self.agent, Agent)):
+            giver = f"the {self.judger.kind} judger" if self.judger else "the environment"
+            raise ValueError(
+                f"filter.metric is {metric!r}, which is not a part of every verdict of {giver}: "
+                "it can be correct, reward or such a part"
             )
         evaluator = self.evaluator
         if evaluator and DEFAULT_SET not in self.eval_sets and evaluator.default_set != EvalSet():
@@ -251,6 +270,8 @@ class Experiment(Section):
                 "progress_bonus is the same for a whole group, so it cancels out: it needs "
                 "loss.advantage=batch or loss.critic"
             )
+        if self.augmentation and self.has_episodes:
+            raise ValueError("augmentation cannot rephrase an environment's or an agent's prompts")
         if self.curriculum and any(source.weight for source in self.data.sources("train")):
             raise ValueError("a curriculum chooses the problems, so sources cannot have weights")
         return self

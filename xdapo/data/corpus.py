@@ -124,7 +124,7 @@ def make_corpus(
     """
     training, by_eval_set = sources
     evaluation = [loaded for pooled in by_eval_set.values() for loaded in pooled]
-    judger = experiment.judger
+    judger = experiment.judging
     for loaded in training + evaluation:
         if loaded.problems:
             kept = renderer.tokenize(loaded.problems, loaded.source.name)

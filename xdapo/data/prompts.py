@@ -1,10 +1,10 @@
 """Turns a problem's messages into the token ids that the model is prompted with."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jinja2 import TemplateError
@@ -26,20 +26,23 @@ log = logging.getLogger(__name__)
 class Renderer:
     """Renders messages with the chat template, and tokenizes them.
 
-    `instructions`, such as how to call tools, go at the end of the system message. A template that
-    reads the clock gets `now`, so that a prompt is the same whenever it is rendered.
+    A problem's prompt shows tools either through `instruct`, which adds their description to its
+    messages, or through the template, which gets `tools`. A template that reads the clock gets
+    `now`, so that a prompt is the same whenever it is rendered.
     """
 
     def __init__(
         self,
         config: Data,
         tokenizer: "PreTrainedTokenizerBase",
-        instructions: str | None = None,
+        instruct: Callable[[Messages], Messages] | None = None,
         now: datetime | None = None,
+        tools: list[dict[str, Any]] | None = None,
     ) -> None:
         self._config = config
-        self._tokenizer = tokenizer
-        self._instructions = instructions
+        self.tokenizer = tokenizer
+        self._instruct = instruct
+        self._tools = tools
         self._template = read_chat_template(config, tokenizer)
         self._arguments = config.template_kwargs
         if now and self._template and reads_clock(self._template):
@@ -47,26 +50,33 @@ class Renderer:
                 self._template, self._arguments, now
             )
 
+    @property
+    def has_template(self) -> bool:
+        """Whether prompts are made by a chat template, and are not plain text."""
+        return self._template is not None
+
     def render(self, problem: Problem) -> str:
         """Returns the problem's prompt as text."""
-        messages = problem.messages
-        first, *rest = messages
-        if self._instructions and first["role"] == "system":
-            messages = [{**first, "content": f"{first['content']}\n\n{self._instructions}"}, *rest]
-        elif self._instructions:
-            messages = [{"role": "system", "content": self._instructions}, *messages]
-        return self._render(messages, f"problem {problem.id}")
+        messages = self._instruct(problem.messages) if self._instruct else problem.messages
+        return self.render_messages(messages, self._tools, what=f"problem {problem.id}")
 
-    def _render(self, messages: Messages, what: str, opens_turn: bool = True) -> str:
+    def render_messages(
+        self,
+        messages: Messages,
+        tools: list[dict[str, Any]] | None = None,
+        opens_turn: bool = True,
+        what: str = "a conversation",
+    ) -> str:
+        """Returns a conversation as text. `what` names it in an error."""
         if self._template is None:
             return "\n\n".join(message["content"] for message in messages)
         try:
-            text: str = self._tokenizer.apply_chat_template(
+            text: str = self.tokenizer.apply_chat_template(
                 messages,
                 chat_template=self._template,
                 add_generation_prompt=opens_turn,
                 tokenize=False,
-                **self._arguments,
+                **(self._arguments | {"tools": tools} if tools else self._arguments),
             )
         except (TemplateError, TypeError) as error:
             raise InputError(f"the chat template fails on {what}: {error}") from None
@@ -76,44 +86,10 @@ class Renderer:
         """Returns the text that the chat template puts after an answer, or "" if it shows none."""
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}]
         try:
-            text = self._render(turns, "an answer", opens_turn=False)
+            text = self.render_messages(turns, opens_turn=False)
         except InputError:  # a template may be made for prompts alone
             return ""
         return text.partition(_PLACEHOLDER)[2]
-
-    def observation_ids(self, observation: str, last_token: int) -> Ids:
-        """Returns the tokens from the end of the model's turn to the start of its next one.
-
-        They hold `observation` as a user's message. Nothing earlier is tokenized again.
-        """
-        observation = observation.encode(errors="replace").decode()
-        for special in self._special_texts:  # an observation must not be able to end its turn
-            observation = observation.replace(special, f"{special[0]} {special[1:]}")
-        before, after = self._observation_frame
-        if self._template is not None:  # the model has usually written the end of its turn
-            before = before.removeprefix(self._tokenizer.decode([last_token]))
-        ids = self._tokenizer.encode(
-            before + observation + after, add_special_tokens=False, verbose=False
-        )
-        return np.array(ids, np.int32)
-
-    @cached_property
-    def _observation_frame(self) -> tuple[str, str]:
-        """The text that the chat template puts before and after an observation."""
-        if self._template is None:
-            return "\n\n", "\n\n"
-        turns = [("user", "?"), ("assistant", _PLACEHOLDER), ("user", _PLACEHOLDER)]
-        text = self._render(
-            [{"role": role, "content": content} for role, content in turns], "a second turn"
-        )
-        if len(parts := text.split(_PLACEHOLDER)) != 3:
-            raise InputError("agent needs a chat template that shows each turn once")
-        return parts[1], parts[2]
-
-    @cached_property
-    def _special_texts(self) -> list[str]:
-        added = self._tokenizer.added_tokens_decoder.values()
-        return [token.content for token in added if token.special]
 
     def tokenize(self, problems: list[Problem], source: str) -> list[Problem]:
         """Returns the problems with their prompts. One that is too long is dropped, never cut."""
@@ -159,7 +135,7 @@ class Renderer:
 
     def _ids(self, texts: list[str]) -> list[Ids]:
         # A chat template writes its own special tokens; plain text needs the tokenizer's.
-        encoded = self._tokenizer(
+        encoded = self.tokenizer(
             texts,
             add_special_tokens=self._template is None,
             return_attention_mask=False,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xdapo.types import FinishReason, Ids, Messages, Rollout
+from xdapo.types import Ids, Messages, Rollout, TokenSequence
 
 
 @dataclass(frozen=True)
@@ -16,28 +16,30 @@ class ResponseDecoder:
     stop_ids: frozenset[int]
     special_ids: frozenset[int] = frozenset()
 
-    def turn(self, ids: Ids, has_stopped: bool = True) -> str:
-        """Returns the text of one assistant turn. One that was cut off has no stop token."""
-        ends_in_stop = has_stopped and ids[-1] in self.stop_ids
-        return self.decode(ids[:-1] if ends_in_stop else ids)
+    def turn(self, ids: Ids) -> str:
+        """Returns the text of one assistant turn."""
+        return self.decode(ids[:-1] if self.ends_in_stop(ids) else ids)
 
-    def response(self, rollout: Rollout) -> str:
+    def ends_in_stop(self, ids: Ids) -> bool:
+        return len(ids) > 0 and ids[-1] in self.stop_ids
+
+    def response(self, sequence: TokenSequence) -> str:
         """Returns the whole response, with the observations between its turns."""
-        return self.turn(rollout.ids, rollout.finish is FinishReason.STOP)
+        return self.turn(sequence.ids)
 
     def last_turn(self, rollout: Rollout) -> str:
         """Returns the text that is judged. A tool's output must not pass for the model's answer."""
-        return self.turn(rollout.turns()[-1], rollout.finish is FinishReason.STOP)
+        return self.turn(rollout.final.last_turn())
 
-    def turns(self, rollout: Rollout, special_tokens: bool = True) -> Messages:
+    def turns(self, sequence: TokenSequence, special_tokens: bool = True) -> Messages:
         """Returns the messages that follow the prompt: the model's turns, and the observations."""
         messages = []
-        for ids, observation in zip(rollout.turns(), (*rollout.observations, None), strict=True):
+        for ids, observation in zip(sequence.turns(), (*sequence.observations, None), strict=True):
             if special_tokens:
-                text = self.turn(ids, bool(observation) or rollout.finish is FinishReason.STOP)
+                text = self.turn(ids)
             else:
                 text = self.decode(ids[~np.isin(ids, list(self.special_ids))])
             messages.append({"role": "assistant", "content": text})
             if observation:
-                messages.append({"role": "user", "content": observation.text})
+                messages += map(dict, observation.messages)
         return messages

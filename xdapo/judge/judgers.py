@@ -12,7 +12,9 @@ from xdapo.judge.trl import TRLJudger
 from xdapo.judge.verl import VerlJudger
 
 
-def build_judger(config: AnyJudger, is_inner: bool = False) -> Judger:
+def build_judger(
+    config: AnyJudger, is_inner: bool = False, has_environments: bool = False
+) -> Judger:
     """Returns the judger that a config describes. It starts no process until one is needed."""
     judger: Judger
     match config:
@@ -27,13 +29,13 @@ def build_judger(config: AnyJudger, is_inner: bool = False) -> Judger:
         case c.GroupJudger():
             judger = GroupJudger(config)
         case c.TRLJudger():
-            judger = TRLJudger(config)
+            judger = TRLJudger(config, has_environments)
         case c.VerlJudger():
             judger = VerlJudger(config)
         case c.WeightedJudger():
-            judger = WeightedJudger(_build_each(config.judgers), config.weights)
+            judger = WeightedJudger(_build_each(config.judgers, has_environments), config.weights)
         case c.SourceJudger():
-            judger = SourceJudger(_build_each(config.judgers))
+            judger = SourceJudger(_build_each(config.judgers, has_environments))
     if config.after is None:
         return judger
     # A built-in judger gives no less than its default, and the scorer lowers the outermost's.
@@ -41,5 +43,8 @@ def build_judger(config: AnyJudger, is_inner: bool = False) -> Judger:
     return AfterMarker(judger, config.after, waits_for_group=is_inner and not is_built_in)
 
 
-def _build_each(configs: dict[str, AnyJudger]) -> dict[str, Judger]:
-    return {name: build_judger(config, is_inner=True) for name, config in configs.items()}
+def _build_each(configs: dict[str, AnyJudger], has_environments: bool) -> dict[str, Judger]:
+    return {
+        name: build_judger(config, is_inner=True, has_environments=has_environments)
+        for name, config in configs.items()
+    }

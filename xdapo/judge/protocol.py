@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -28,6 +28,7 @@ class Response:
     # Decodes the messages after the prompt, with or without special tokens. Few judgers ask.
     decode_turns: Callable[[bool], Messages] | None = None
     is_excerpt: bool = False  # `text` is only what follows a marker
+    environment: Any = None  # the user's instance that the episode ran in
 
     def turns(self) -> Messages:
         """Returns the messages that follow the prompt."""

@@ -1,8 +1,10 @@
-"""Gives finished rollouts their verdicts: the judger's reward, plus bonus and length penalty."""
+"""Gives finished rollouts their verdicts: the judger's reward, plus the episode's own.
+
+A progress bonus and a length penalty are added to that.
+"""
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,11 +14,10 @@ from xdapo.config import Overlong
 from xdapo.config.judging import JudgerSection
 from xdapo.errors import RunError, format_error
 from xdapo.judge.protocol import Judger, Response, Result, UnscoredError, at_most
-from xdapo.types import FinishReason, Group, Messages, Problem, Rollout, Verdict
+from xdapo.types import FinishReason, Group, Messages, Problem, Rollout, TokenSequence, Verdict
+from xdapo.user_code.error_rate import ErrorRate
 from xdapo.user_code.errors import UserCodeError
 
-# The error rate is taken over this many calls, so that a few early errors stop nothing.
-_ERROR_RATE_CALLS = 200
 _MAX_UNSCORED_CALLS = 50  # in a row
 _MAX_INLINE_TOKENS = 1024  # so few are decoded faster than a thread can take them over
 
@@ -28,7 +29,7 @@ class Decoder(Protocol):
 
     def last_turn(self, rollout: Rollout) -> str: ...
 
-    def turns(self, rollout: Rollout, special_tokens: bool) -> Messages: ...
+    def turns(self, sequence: TokenSequence, special_tokens: bool) -> Messages: ...
 
 
 def overlong_penalty(config: Overlong | None, length: int, max_tokens: int) -> float:
@@ -47,7 +48,7 @@ class Scorer:
 
     def __init__(
         self,
-        judger: Judger,
+        judger: Judger | None,  # None: an environment or an agent gives the whole reward
         config: JudgerSection,
         decoder: Decoder,
         *,
@@ -63,13 +64,13 @@ class Scorer:
         self._max_tokens = max_tokens
         self._total_steps = total_steps
         self._is_training = is_training
-        self._last_calls: deque[list[str | None]] = deque(maxlen=_ERROR_RATE_CALLS)  # their errors
+        self._error_rate = ErrorRate("the judger", "judger.max_error_rate", config.max_error_rate)
         self._unscored_in_a_row = 0
         self._scale_check = _ScaleCheck()
 
     async def score_response(self, problem: Problem, rollout: Rollout, version: int) -> None:
         """Sets a rollout's verdict or error, unless the judger must wait for its siblings."""
-        if not self._judger.needs_group(problem):
+        if not self._judger or not self._judger.needs_group(problem):
             await self._score(problem, [rollout], version)
 
     async def score_group(self, group: Group, version: int) -> None:
@@ -78,7 +79,10 @@ class Scorer:
         No default reward is left above a judged one, whatever the judger's scale.
         """
         if not all(rollout.is_judged for rollout in group.rollouts):
-            await self._score(group.problem, group.rollouts, version)
+            finished = [rollout for rollout in group.rollouts if rollout.error is None]
+            await self._score(group.problem, finished, version)
+        for rollout in group.rollouts:
+            rollout.environment = None
         verdicts = dict(group.verdicts())
         unread = [rollout for rollout in verdicts if self._was_unread(rollout)]
         judged = [verdict for rollout, verdict in verdicts.items() if rollout not in unread]
@@ -88,7 +92,8 @@ class Scorer:
             self._scale_check.add([_unshaped(v) for v in judged or verdicts.values()], bool(judged))
 
     def _is_cut_off(self, rollout: Rollout) -> bool:
-        return rollout.finish is FinishReason.LENGTH and self._config.cut_off == "wrong"
+        is_cut_off = rollout.finish is FinishReason.LENGTH and self._config.cut_off == "wrong"
+        return is_cut_off or rollout.has_default_reward
 
     def _was_unread(self, rollout: Rollout) -> bool:
         """Returns whether the rollout has the default reward: it is cut off, or has no marker."""
@@ -100,21 +105,30 @@ class Scorer:
 
     async def _score(self, problem: Problem, rollouts: Sequence[Rollout], version: int) -> None:
         """Judges the rollouts in one call, and sets all of their results at once."""
+        if not self._judger:
+            for rollout in rollouts:
+                assert rollout.outcome
+                rollout.verdict = self._shaped(rollout.outcome, rollout)
+            return
         read = [rollout for rollout in rollouts if not self._is_cut_off(rollout)]
         responses = [await self._response(rollout, version) for rollout in read]
-        judged = await self._judger.score(responses, problem) if read else []
+        judged = []
+        if read:
+            problem = replace(problem, messages=read[0].final.prompt(problem).messages)
+            judged = await self._judger.score(responses, problem)
         results = dict(zip(read, judged, strict=True))
         for rollout in rollouts:
             result = results.get(rollout) or self._judger.default_verdict(problem)
             if isinstance(result, Verdict):
-                rollout.verdict, rollout.error = self._shaped(result, rollout), None
+                total = _with_outcome(result, rollout.outcome)
+                rollout.verdict, rollout.error = self._shaped(total, rollout), None
             else:
                 rollout.verdict, rollout.error = None, error_text(result)
         if judged:
             self._check_error_rate(judged)
 
     async def _response(self, rollout: Rollout, version: int) -> Response:
-        if len(rollout.ids) <= _MAX_INLINE_TOKENS:
+        if len(rollout.final.ids) <= _MAX_INLINE_TOKENS:
             text = self._decoder.last_turn(rollout)
         else:
             text = await asyncio.to_thread(self._decoder.last_turn, rollout)
@@ -122,17 +136,18 @@ class Scorer:
         return Response(
             text,
             rollout.finish,
-            rollout.ids,
+            rollout.final.ids,
             step=version + 1 if self._is_training else version,
             finished_steps=version,
             total_steps=self._total_steps,
-            decode_turns=partial(self._decoder.turns, rollout),
+            decode_turns=partial(self._decoder.turns, rollout.final),
+            environment=rollout.environment,
         )
 
     def _shaped(self, verdict: Verdict, rollout: Rollout) -> Verdict:
         """Adds the progress bonus and the overlong penalty, as parts of the reward."""
         extras = {"progress": rollout.progress_bonus} if rollout.progress_bonus else {}
-        if penalty := overlong_penalty(self._overlong, len(rollout.ids), self._max_tokens):
+        if penalty := overlong_penalty(self._overlong, rollout.length, self._max_tokens):
             extras["overlong"] = penalty
         if not extras:
             return verdict
@@ -148,17 +163,20 @@ class Scorer:
                 raise RunError(f"every reward function gave None in {_MAX_UNSCORED_CALLS} calls")
             return
         self._unscored_in_a_row = 0
-        self._last_calls.append([None if isinstance(r, Verdict) else error_text(r) for r in scored])
-        if not any(self._last_calls[-1]):
-            return
-        failed = sum(1 - call.count(None) / len(call) for call in self._last_calls)
-        if failed > self._config.max_error_rate * _ERROR_RATE_CALLS:
-            first = next(error for call in self._last_calls for error in call if error)
-            unit = "responses" if len(scored) == 1 else "groups"
-            raise RunError(
-                f"the judger failed on {failed:.0f} of the last {len(self._last_calls)} "
-                f"{unit}, above judger.max_error_rate; first with {first}"
-            )
+        errors = [None if isinstance(result, Verdict) else error_text(result) for result in scored]
+        self._error_rate.add(errors, "responses" if len(scored) == 1 else "groups")
+
+
+def _with_outcome(verdict: Verdict, outcome: Verdict | None) -> Verdict:
+    """Adds an episode's own reward to the judger's. If it says right or wrong, that counts."""
+    if outcome is None:
+        return verdict
+    return Verdict(
+        reward=verdict.reward + outcome.reward,
+        correct=verdict.correct if outcome.correct is None else outcome.correct,
+        parts={**verdict.parts, **outcome.parts},
+        answer=verdict.answer if outcome.answer is None else outcome.answer,
+    )
 
 
 def error_text(error: Exception) -> str:

@@ -24,9 +24,10 @@ _NOT_COLUMNS = ("prompt", "completion")
 class TRLJudger(UserCodeJudger):
     """Gives the weighted sum of several TRL reward functions, and keeps each as a named part."""
 
-    def __init__(self, config: c.TRLJudger) -> None:
+    def __init__(self, config: c.TRLJudger, has_environments: bool = False) -> None:
         super().__init__(config, config.functions)
         self._marks_correct = False
+        self._has_environments = has_environments
         self._conversational = config.conversational
         self._weights = dict(
             zip(config.names, config.weights or [1.0] * len(config.names), strict=True)
@@ -37,8 +38,9 @@ class TRLJudger(UserCodeJudger):
         ]
 
     def accepts(self, problem: Problem) -> bool:
+        given = (*_GIVEN, "environments") if self._has_environments else _GIVEN
         for binder in self._binders:
-            binder.check(_columns(problem, binder), _GIVEN)
+            binder.check(_columns(problem, binder), given)
         return True
 
     def needs_group(self, problem: Problem) -> bool:
@@ -71,7 +73,7 @@ class TRLJudger(UserCodeJudger):
             prompt = "\n\n".join(message["content"] for message in problem.messages)
             completions = [turns[-1]["content"] for turns in completions]
         first = responses[0]
-        return {
+        given = {
             "prompts": _copies(prompt, len(responses)),
             "completions": completions,
             "completion_ids": [response.token_ids.tolist() for response in responses],
@@ -80,6 +82,9 @@ class TRLJudger(UserCodeJudger):
             ),
             "log_extra": _discard,
         }
+        if self._has_environments:
+            given["environments"] = _Uncopied(response.environment for response in responses)
+        return given
 
     def _sum(self, rewards: Sequence[float | None], metrics: dict[str, float]) -> Result:
         pairs = zip(self._weights, rewards, strict=True)
@@ -100,6 +105,13 @@ def _columns(problem: Problem, binder: Binder) -> dict[str, Any]:
     golds = {name: problem.answer for name in ("answer", "solution") if binder.asks_for(name)}
     row = {**(golds if problem.answer else {}), **problem.parsed_columns, **problem.columns}
     return {name: value for name, value in row.items() if name not in _NOT_COLUMNS}
+
+
+class _Uncopied(list[Any]):
+    """A list whose items a function gets as they are: an environment may hold a connection."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> list[Any]:
+        return list(self)
 
 
 class _LoggedMetrics(dict[str, float]):

@@ -12,8 +12,7 @@ import numpy as np
 from xdapo.checkpoint.origin import stored_problem
 from xdapo.config import Experiment
 from xdapo.data.chat_template import read_chat_template, reads_clock
-from xdapo.data.prompts import Renderer
-from xdapo.envs.environments import build_environment
+from xdapo.envs.agent_setup import build_renderer
 from xdapo.model.source import ModelSource
 
 _DAYS_SEARCHED = 1100  # on each side of the folder's own date, which a copy may have changed
@@ -28,13 +27,9 @@ def find_first_day(run: Path, experiment: Experiment, model: ModelSource) -> dat
     if not reads_clock(read_chat_template(experiment.data, model.tokenizer)):
         return oldest
     if problem := stored_problem(run):
-        environment = build_environment(experiment.agent)
-        instructions = environment.instructions if environment else None
         for offset in sorted(range(-_DAYS_SEARCHED, _DAYS_SEARCHED), key=abs):
             day = oldest + timedelta(days=offset)
-            [prompt] = Renderer(experiment.data, model.tokenizer, instructions, day).encode(
-                [problem]
-            )
+            [prompt] = build_renderer(experiment, model.tokenizer, day).encode([problem])
             if np.array_equal(prompt, problem.prompt):
                 return day
     log.warning(

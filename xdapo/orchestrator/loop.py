@@ -197,7 +197,7 @@ class Orchestrator:
         record = self._producer.finish_step()
         judged = [rollout for group in record.judged for rollout in group.rollouts]
         if self._experiment.agent and judged:
-            metrics["rollout/mean_turns"] = fmean(len(r.observations) + 1 for r in judged)
+            metrics["rollout/mean_turns"] = fmean(rollout.num_turns for rollout in judged)
         tokens = {f"tokens/{name}": count for name, count in self._buffer.totals().items()}
         row = {"step": self.step, **buffer_metrics(record, self.step - 1), **metrics, **tokens}
         row["time/wall_s"] = self._hooks.wall_s

@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from xdapo.orchestrator.buffer.replay import StepRecord
-from xdapo.types import Fate, FilterResult, FinishReason, Group, Metrics
+from xdapo.types import Fate, FilterResult, FinishReason, Group, Metrics, Rollout
 
 
 def _mean(values: Iterable[float]) -> float | None:
@@ -21,10 +21,12 @@ def response_metrics(groups: list[Group]) -> Metrics:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     verdicts = [rollout.verdict for rollout in rollouts if rollout.verdict]
     marks = [verdict.correct for verdict in verdicts if verdict.correct is not None]
+    if marks and all(rollout.outcome for rollout in rollouts if rollout.verdict):
+        marks = [bool(verdict.correct) for verdict in verdicts]  # a game may mark only its wins
     return {
         "accuracy": _mean(marks) if len(marks) == len(verdicts) else None,
         "reward": _mean(verdict.reward for verdict in verdicts),
-        "mean_tokens": _mean(len(rollout.ids) for rollout in rollouts),
+        "mean_tokens": _mean(rollout.length for rollout in rollouts),
         "cut_off": _mean(rollout.finish is FinishReason.LENGTH for rollout in rollouts),
         "no_answer": _mean(verdict.answer == "" for verdict in verdicts),
         "judger_errors": len(rollouts) - len(verdicts),
@@ -52,21 +54,27 @@ def buffer_metrics(record: StepRecord, version: int) -> Metrics:
         for fate in Fate
     }
     trained = by_fate[Fate.TRAINED]
-    ages = [version - rollout.versions[0][0] for rollout in trained]
+    ages = [version - (rollout.oldest_version or 0) for rollout in trained]
+    prompts = (r.prompt(group.problem).ids for group in record.judged for r in group.rollouts)
+    sequences = [sequence for rollout in trained for sequence in rollout.sequences]
     return {
         **{f"rollout/{key}": value for key, value in response_metrics(record.judged).items()},
         **{f"rollout/parts/{name}": mean for name, mean in _part_means(record.judged).items()},
-        "rollout/prompt_tokens": _mean(len(group.problem.prompt) for group in record.judged),
+        "rollout/prompt_tokens": _mean(map(len, prompts)),
         "rollout/groups_judged": len(record.judged),
         "rollout/groups_kept": record.outcomes[FilterResult.KEPT],
-        "rollout/resumed": sum(len(rollout.versions) > 1 for rollout in trained),
-        "rollout/bad_logprobs": sum(int((~np.isfinite(r.logprobs)).sum()) for r in trained),
-        "length/trained_mean": _mean(len(rollout.ids) for rollout in trained),
-        "length/expired_mean": _mean(len(rollout.ids) for rollout in by_fate[Fate.EXPIRED]),
+        "rollout/resumed": sum(map(_has_several_versions, trained)),
+        "rollout/bad_logprobs": sum(int((~np.isfinite(s.logprobs)).sum()) for s in sequences),
+        "length/trained_mean": _mean(rollout.length for rollout in trained),
+        "length/expired_mean": _mean(rollout.length for rollout in by_fate[Fate.EXPIRED]),
         "staleness/max": max(ages, default=None),
         "staleness/mean": _mean(ages),
         "train/groups": sum(settled.fate is Fate.TRAINED for settled in record.settled),
     }
+
+
+def _has_several_versions(rollout: Rollout) -> bool:
+    return len({version for s in rollout.sequences for version, _ in s.versions}) > 1
 
 
 class StepTimer:

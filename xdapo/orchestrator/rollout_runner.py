@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from xdapo.engine.protocol import TokenGenerator
-from xdapo.envs.agent_loop import AgentLoop
+from xdapo.envs.agent_loop import AgentLoop, RolloutJob
 from xdapo.types import Group, Problem, Rollout
 
 
@@ -33,11 +33,10 @@ class RolloutRunner:
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         """Completes one response. `on_progress` is called after each turn and after its verdict."""
-        has_next_turn = True
-        while has_next_turn:
-            has_next_turn = await self._agent(engine, group, rollout)
-            on_progress()
-        await self._scorer.score_response(group.problem, rollout, version())
+        await self._agent.run(RolloutJob(engine, group, rollout, version, on_progress))
+        on_progress()
+        if rollout.error is None:
+            await self._scorer.score_response(group.problem, rollout, version())
         self.num_finished += 1
         on_progress()
 

@@ -128,7 +128,7 @@ class Simulation:
     def _apply_limit(self, length: int, verdict: Verdict) -> Response:
         """Cuts a response at `max_tokens`, and applies the cut-off rule and overlong penalty."""
         experiment, limit = self._experiment, self._experiment.sampler.max_tokens
-        if length > limit and experiment.judger.cut_off == "wrong":
+        if length > limit and experiment.judging.cut_off == "wrong":
             verdict = Verdict(-1.0, False)
         if penalty := overlong_penalty(experiment.overlong, min(length, limit), limit):
             verdict = replace(verdict, reward=verdict.reward + penalty)

@@ -13,11 +13,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from xdapo.errors import RunError
-from xdapo.user_code.errors import UserCodeError, user_line
+from xdapo.user_code.errors import CallTimeoutError, UserCodeError, user_line
 from xdapo.user_code.pool import WorkerPool
 from xdapo.user_code.watchdog import GRACE_S, watched
 from xdapo.user_code.worker import Call
-from xdapo.utils.threads import in_own_thread
+from xdapo.utils.threads import WorkThread, in_own_thread
+
+_MIN_WAIT_S = 0.05  # a clock can stand still just short of the deadline
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Limits:
     section: str | None  # its name, for messages; None if the user cannot set them
     workers: int
     timeout_s: float
-    processes: bool = False
+    processes: bool | None = False  # None: the section has no such field
 
     @property
     def deadline(self) -> str:
@@ -38,7 +40,7 @@ class Limits:
     @property
     def advice(self) -> str:
         """What to do about a call that does not end."""
-        if not self.section:
+        if not self.section or self.processes is None:
             return ""
         return f"With {self.section}.processes=True, a timeout ends such a call."
 
@@ -56,13 +58,13 @@ class UserCalls:
 
     async def run(self, call: Call) -> Any:
         """Returns the call's result, or raises UserCodeError. The function gets its own copies."""
-        await self._take_slot()
         if not self._pool:
-            return await self._run_here(call)
+            return await self.run_here(self._functions[call.function], call)
+        await self._take_slot()
         try:
             return await self._pool.run(call, self._limits.timeout_s)
         except TimeoutError:
-            raise UserCodeError(f"TimeoutError: no result in {self._limits.deadline}") from None
+            raise CallTimeoutError(f"TimeoutError: no result in {self._limits.deadline}") from None
         finally:
             self._slots.release()
 
@@ -82,13 +84,25 @@ class UserCalls:
                     f"{self._limits.deadline}, such as at {where}. {self._limits.advice}"
                 )
 
-    async def _run_here(self, call: Call) -> Any:
-        """Runs the call in this process. Its slot is free only once it has really ended."""
-        running = _LocalCall(self._functions[call.function], call, self._limits)
+    async def run_here(
+        self,
+        function: Callable[..., Any],
+        call: Call,
+        thread: WorkThread | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> Any:
+        """Runs a call in this process. Its slot is free only once it has really ended.
+
+        A sync function runs on `thread`, or else on a new one. The timeout goes by `clock`.
+        """
+        await self._take_slot()
+        running = _LocalCall(function, call, self._limits, thread)
         task = asyncio.create_task(running.result())
         task.add_done_callback(self._release)
+        deadline = clock() + self._limits.timeout_s
         try:
-            await asyncio.wait([task], timeout=self._limits.timeout_s)
+            while not task.done() and (left_s := deadline - clock()) > 0:
+                await asyncio.wait([task], timeout=max(left_s, _MIN_WAIT_S))
         finally:
             if not task.done():
                 self._abandoned[task] = running
@@ -97,7 +111,7 @@ class UserCalls:
                 running.is_abandoned = True
         if not task.done():
             cause = f"TimeoutError: no result in {self._limits.deadline}"
-            raise UserCodeError(cause, running.current_line())
+            raise CallTimeoutError(cause, running.current_line())
         return task.result()
 
     def _release(self, task: asyncio.Task[Any]) -> None:
@@ -117,13 +131,16 @@ class UserCalls:
 class _LocalCall:
     """One call in the launcher: on a thread of its own, and for an async result on the loop."""
 
-    def __init__(self, function: Callable[..., Any], call: Call, limits: Limits) -> None:
+    def __init__(
+        self, function: Callable[..., Any], call: Call, limits: Limits, thread: WorkThread | None
+    ) -> None:
         self.started = time.monotonic()
         self.is_on_thread = False
         self.is_abandoned = False
         self._function = function
         self._call = call
         self._limits = limits
+        self._run_on_thread = thread.run if thread else in_own_thread
         self._thread: int | None = None
         self._coroutine: Coroutine[Any, Any, Any] | None = None
 
@@ -136,7 +153,7 @@ class _LocalCall:
                     value = self._function(*call.arguments, **call.keywords)
                 else:
                     self.is_on_thread = True
-                    call, value = await in_own_thread(self._in_user_thread)
+                    call, value = await self._run_on_thread(self._in_user_thread)
                     self.is_on_thread = False
                 if inspect.isawaitable(value) and not self.is_abandoned:
                     self._coroutine = self._in_user_coroutine(value, call)

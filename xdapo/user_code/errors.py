@@ -47,6 +47,10 @@ class UserCodeError(Exception):
         return f"{self.cause} ({self.where})" if self.where else self.cause
 
 
+class CallTimeoutError(UserCodeError):
+    """A call gave no result in time. Unless it was async or in a process, it is still running."""
+
+
 def user_line(frames: Iterable[traceback.FrameSummary]) -> str:
     """Returns the innermost line of the user's own code, or else of a library that xdapo called."""
     called: list[traceback.FrameSummary] = []

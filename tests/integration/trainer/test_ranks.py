@@ -15,7 +15,7 @@ from experts import add_routes, with_shifted_routers
 from loss_cases import LOSSES
 from paths import HELPERS
 from tiny import make_group, make_model
-from training import batch, experiment
+from training import batch, episodes, experiment
 
 from xdapo import config as c
 from xdapo.model.lora import add_adapters
@@ -50,6 +50,10 @@ def only_cut_off(groups):
     return [make_group([groups[0].rollouts[1]] * 2, 0, groups[0].problem.prompt)]
 
 
+def as_episodes(groups):
+    return episodes(make_model())
+
+
 LONE = {"pick": one_response_with_a_gradient, "overlong": c.Overlong(filter=True)}
 EXACT = {
     "one_rank": case(1),
@@ -72,6 +76,9 @@ EXACT = {
     "sp_larger_than_its_key_heads": case(4, sequence_parallel=4),
     "experts_one_rank_empty": case(2, "glm4_moe", **LONE),
     "experts_sp_of_two": case(2, "qwen3_moe", sequence_parallel=2),
+    "episodes_one_rank": case(1, pick=as_episodes),
+    "episodes_two_ranks": case(2, pick=as_episodes, loss=c.PolicyLoss(type="grpo"), updates=2),
+    "episodes_with_sp": case(2, pick=as_episodes, loss=LOSSES["everything"], sequence_parallel=2),
     "offloaded": case(2, offload=True),
     **{name: case(2, loss=loss, updates=2) for name, loss in LOSSES.items()},
     "critic_one_rank_empty": case(2, loss=LOSSES["critic"], **LONE),

@@ -12,6 +12,7 @@ from statistics import fmean
 
 import pytest
 import torch
+from episodes import Writer, stage
 from judging import scored_group
 from launcher import LAUNCH, launch
 from project import CONFIG, judge_with, lines, train
@@ -20,7 +21,6 @@ from tiny import EOS, make_problem, make_tokenizer
 import xdapo
 from xdapo import config as c
 from xdapo.checkpoint.frames import read_frames
-from xdapo.envs.environments import ToolEnvironment
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -209,12 +209,9 @@ def test_tools_run_in_processes():
         return os.getpid() + n
 
     async def ask(*texts):
-        environment = ToolEnvironment(c.Tools(functions=[process], processes=True))
         calls = (f'<tool_call>{{"name": "process", "arguments": {{"n": {t}}}}}' for t in texts)
-        try:
-            return await environment([{"content": "".join(calls)}], None)
-        finally:
-            await environment.close()
+        async with stage(c.Tools(functions=[process], processes=True)) as played:
+            return played.texts(await played.play(Writer("".join(calls), "end")))[1]
 
     lines_ = asyncio.run(ask(0, '"x"')).splitlines()
     assert int(lines_[1]) != os.getpid() and lines_[4].startswith("Error: n: Input should be")

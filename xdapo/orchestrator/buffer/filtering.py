@@ -23,7 +23,8 @@ _ADVICE = {
     "data.template, or set judger.extract=last_number.",
     FilterResult.SAME_SCORE: "The judger gives all the responses to a problem the same score.",
     FilterResult.REFUSED: "The function in filter.keep refuses too many groups.",
-    FilterResult.FAILED: "The judger fails: the saved samples hold its errors.",
+    FilterResult.FAILED: "The judger, environment or agent fails: the saved samples hold its "
+    "errors.",
 }
 
 

@@ -15,7 +15,7 @@ class GroupFate:
     fate: Fate
 
     def fate_of(self, rollout: Rollout) -> Fate:
-        """Returns the group's fate, unless the judger failed on this rollout."""
+        """Returns the group's fate, unless this rollout's judger, environment or agent failed."""
         return Fate.FAILED if rollout.error is not None else self.fate
 
 
@@ -30,7 +30,8 @@ class Ledger:
 
     def settle(self, settled: GroupFate) -> None:
         for rollout in settled.group.rollouts:
-            self._settled[settled.fate_of(rollout)] += rollout.num_generated
+            self._settled[Fate.EXPIRED] += rollout.num_discarded
+            self._settled[settled.fate_of(rollout)] += rollout.num_generated - rollout.num_discarded
 
     def balance(self, pending: int) -> dict[str, int]:
         """Returns the running totals, after checking that they add up to `generated`."""

@@ -1,4 +1,4 @@
-"""Responses of several turns: tools, a user's own loop, and the calculator."""
+"""`c.Tools` in its default format, `c.Dialogue`, and the calculator."""
 
 import asyncio
 import json
@@ -9,22 +9,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import reference
+from episodes import Writer, stage
 from project import CONFIG, CONFIGS, FATES, lines, train
 from tiny import EOS, ids, make_group, make_model, make_problem, make_rollout, make_tokenizer
 from training import experiment
 from training import train as take_one_step
 
 from xdapo import config as c
-from xdapo.checkpoint.codec import decode_group, encode_group
-from xdapo.checkpoint.frames import frame, read_frames
 from xdapo.data.prompts import Renderer
-from xdapo.engine.protocol import SamplingParams
-from xdapo.envs.agent_loop import SingleTurn
-from xdapo.envs.decoding import ResponseDecoder
-from xdapo.envs.environments import ToolEnvironment
-from xdapo.envs.multi_turn import MultiTurn
+from xdapo.envs.agent_setup import build_renderer
+from xdapo.envs.rendering import TurnRenderer
+from xdapo.envs.tools import describe_tools
 from xdapo.errors import InputError
-from xdapo.types import FinishReason, Generation, Rollout
+from xdapo.types import FinishReason, Generation
 
 TOKENIZER = make_tokenizer()
 calculator = runpy.run_path(str(CONFIGS / "dapo_math_tools.py"))["calculator"]
@@ -52,49 +49,17 @@ PIECES = [
 WHOLE = [token for piece in PIECES for token in piece]
 
 
-class Script:
-    """An engine that writes WHOLE, and is interrupted every so many tokens."""
-
-    def __init__(self, every):
-        self.every, self.version = every, 0
-
-    async def generate(self, request):
-        start = len(request.response)
-        assert request.response.tolist() == WHOLE[:start]
-        stop = WHOLE.index(EOS, start) + 1
-        end = min(stop, start + self.every, request.sampling.max_tokens)
-        finish = (
-            FinishReason.STOP
-            if end == stop
-            else FinishReason.LENGTH
-            if end == request.sampling.max_tokens
-            else None
-        )
-        self.version += 1
-        return Generation(
-            ids(WHOLE[start:end]), np.full(end - start, -1, np.float32), self.version, finish
-        )
-
-
-def make_agent(max_tokens=999, max_turns=8):
-    return MultiTurn(
-        SingleTurn(SamplingParams(max_tokens)),
-        ToolEnvironment(c.Tools(functions=[calculator])),
-        max_turns,
-        Renderer(c.Data(), TOKENIZER),
-        ResponseDecoder(TOKENIZER.decode, frozenset([EOS])),
-    )
+TOOLS = c.Tools(functions=[calculator])
 
 
 @pytest.mark.parametrize("every", [1, 7, 999])
-async def test_sampled_ids_are_kept_and_replies_masked_through_interruptions_and_the_disk(
-    every, tmp_path
-):
-    group, engine = make_group([Rollout(0, 1.0)]), Script(every)
-    while await make_agent()(engine, group, group.rollouts[0]):
-        (tmp_path / "file").write_bytes(frame(encode_group(group)))
-        group = decode_group(next(read_frames(tmp_path / "file"))[0], {})
-    [rollout] = group.rollouts
+async def test_sampled_ids_are_kept_and_replies_masked_through_interruptions_and_the_disk(every):
+    async with stage(TOOLS) as played:
+        rollout = await played.play(Writer(*TURNS, every=every))
+        for count in range(1, len(played.records[rollout])):
+            resumed = played.from_journal(rollout, count)
+            done = len(resumed.observations) + (resumed.finish is not None)
+            assert (await played.play(Writer(*TURNS[done:]), resumed)).ids.tolist() == WHOLE
     assert (rollout.ids.tolist(), rollout.finish) == (WHOLE, FinishReason.STOP)
     assert rollout.mask.tolist() == [n % 2 == 0 for n, piece in enumerate(PIECES) for _ in piece]
     assert [turn.tolist() for turn in rollout.turns()] == PIECES[::2]
@@ -103,21 +68,26 @@ async def test_sampled_ids_are_kept_and_replies_masked_through_interruptions_and
 
 async def test_the_limits_of_tokens_and_turns_hold_wherever_they_fall():
     for limit in range(1, len(WHOLE), 3):
-        group = make_group([rollout := Rollout(0, 1.0)])
-        while await make_agent(limit)(Script(999), group, rollout):
-            pass
-        assert (
-            len(rollout.ids) <= limit and rollout.finish is FinishReason.LENGTH and rollout.mask[-1]
-        )
-    group = make_group([rollout := Rollout(0, 1.0)])
-    while await make_agent(max_turns=2)(Script(999), group, rollout):
-        pass
+        async with stage(TOOLS, limit, TOKENIZER) as played:
+            rollout = await played.play(Writer(*TURNS, tokenizer=TOKENIZER))
+        assert len(rollout.ids) <= limit and rollout.finish is FinishReason.LENGTH
+        assert rollout.mask[-1]
+    async with stage(TOOLS.replace(max_turns=2)) as played:
+        rollout = await played.play(Writer(*TURNS))
     assert (len(rollout.turns()), rollout.finish) == (2, FinishReason.STOP)
+
+
+async def test_reply_is_not_called_after_the_last_turn():
+    seen = []
+    dialogue = c.Dialogue(reply=lambda messages, answer: seen.append(messages) or "on", max_turns=3)
+    async with stage(dialogue) as played:
+        rollout = await played.play(Writer("a", "b", "c"))
+    assert [len(messages) for messages in seen] == [2, 4] and rollout.outcome is None
 
 
 def test_replies_are_read_but_have_no_loss():
     rollouts = [make_rollout([5, 6, EOS], reward) for reward in (1.0, -1.0)]
-    rollouts[0].add_observation("", ids([9, 10, 11]))
+    rollouts[0].add_observation([], ids([9, 10, 11]))
     rollouts[0].extend(Generation(ids([12, EOS]), np.float32([-4, -5]), 0, FinishReason.STOP))
     start, groups, config = make_model(), [make_group(rollouts)], experiment()
     _, metrics, updates = take_one_step(start, config, groups)
@@ -125,9 +95,13 @@ def test_replies_are_read_but_have_no_loss():
 
 
 def test_a_reply_cannot_end_its_own_turn_and_a_stop_string_gets_the_templates_end():
-    renderer = Renderer(c.Data(), TOKENIZER)
-    assert renderer.observation_ids("a<eos>b\ud800", EOS).tolist().count(EOS) == 1
-    assert TOKENIZER.decode(renderer.observation_ids("hi", 5)) == "<eos>[user]hi<eos>[assistant]"
+    turns = TurnRenderer(Renderer(c.Data(), TOKENIZER), frozenset([EOS]))
+
+    def reply(text, last_token):
+        return turns.observation_ids([{"role": "user", "content": text}], last_token, most=99)
+
+    assert reply("a<eos>b\ud800", EOS).tolist().count(EOS) == 1
+    assert TOKENIZER.decode(reply("hi", 5)) == "<eos>[user]hi<eos>[assistant]"
 
 
 async def slow(seconds: float) -> dict:
@@ -152,25 +126,24 @@ async def slow(seconds: float) -> dict:
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )
 async def test_a_bad_call_is_told_to_the_model(turn, results):
-    environment = ToolEnvironment(c.Tools(functions=[calculator, slow], timeout_s=0.2))
-    reply = await environment([{"role": "assistant", "content": turn}], make_problem())
-    given = (reply or "").split("<tool_response>\n")[1:]
+    async with stage(c.Tools(functions=[calculator, slow], timeout_s=0.2), 20_000) as played:
+        reply = "".join(played.texts(await played.play(Writer(turn, "end")))[1:2])
+    given = reply.split("<tool_response>\n")[1:]
     assert [text[: len(start)] for text, start in zip(given, results, strict=True)] == results
-    assert (reply is None) == (not results)
+    assert bool(reply) == bool(results)
 
 
 def test_the_prompt_describes_the_tools_and_an_unfit_one_is_refused():
-    instructions = ToolEnvironment(c.Tools(functions=[calculator])).instructions
-    prompt = Renderer(c.Data(), TOKENIZER, instructions).render(make_problem())
+    prompt = build_renderer(experiment().replace(agent=TOOLS), TOKENIZER).render(make_problem())
     spec = json.loads(prompt.split("\n")[2])
     assert (spec["name"], spec["description"]) == ("calculator", calculator.__doc__)
     assert spec["parameters"]["properties"] == {"expression": {"type": "string"}}
 
-    def unfit(model: Script): ...
+    def unfit(model: Writer): ...
 
     for functions in ([unfit], [slow, slow], [lambda: 1], [print]):
         with pytest.raises(InputError):
-            ToolEnvironment(c.Tools(functions=functions))
+            describe_tools(functions, native=False)
 
 
 @pytest.mark.parametrize(
