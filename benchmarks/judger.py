@@ -1,6 +1,6 @@
 """The math judger's mistakes on labelled responses, beside Math-Verify's, and its speed.
 
-XDAPO_TEST_DATA=FOLDER python benchmarks/judger.py [--only mistakes|math500|speed]
+XDAPO_TEST_DATA=FOLDER python benchmarks/judger.py [--only mistakes|math500|copies|speed]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import asyncio
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,9 @@ from xdapo.types import FinishReason, Problem, Rollout
 REPEATS = 20
 BATCH = 8192  # responses in a full-size step
 OTHERS = 8  # rows whose answers each MATH-500 solution is also judged against
+FORMULA = re.compile(
+    r"\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$|\\\[(.+?)\\\]|\\\((.+?)\\\)", re.DOTALL
+)
 
 
 def read(path):
@@ -34,31 +38,35 @@ def read(path):
 
 
 async def score(pairs):
-    """As training does, with a task for each response. Returns each rollout's `correct`."""
+    """As training does, with a task for each response. Returns each rollout's `correct`.
+
+    A pair is a gold and a response, and may have the question as a third item.
+    """
     config = c.MathJudger()
     judger = build_judger(config)
     decoder = SimpleNamespace(last_turn=lambda rollout: pairs[rollout.seed][1], turns=lambda *_: [])
     scorer = Scorer(judger, config, decoder)
     rollouts = [Rollout(index, 1.0, finish=FinishReason.STOP) for index in range(len(pairs))]
-    problems = {gold: Problem("", [], gold) for gold, _ in pairs}
+    problems = [
+        Problem("", [{"role": "user", "content": text} for text in question if text], gold)
+        for gold, _, *question in pairs
+    ]
     for start in range(0, len(pairs), BATCH):
         batch = rollouts[start : start + BATCH]
-        await asyncio.gather(
-            *(scorer.score_response(problems[pairs[r.seed][0]], r, 0) for r in batch)
-        )
+        await asyncio.gather(*(scorer.score_response(problems[r.seed], r, 0) for r in batch))
     await judger.close()
     return [rollout.verdict and rollout.verdict.correct for rollout in rollouts]
 
 
-def plain_math_verify(gold, response):
+def plain_math_verify(gold, response, _question):
     gold = gold if "$" in gold.replace("\\$", "") else f"${gold}$"
     return math_verify.verify(math_verify.parse(gold), math_verify.parse(response))
 
 
 def mistakes(folder):
-    for name in ("judge_gsm8k", "judge_math", "judge_hard"):
+    for name in ("judge_gsm8k", "judge_math", "judge_hard", "judge_field"):
         rows = read(folder / f"{name}.jsonl")
-        pairs = [(row["gold"], row["response"]) for row in rows]
+        pairs = [(row["gold"], row["response"], row.get("question")) for row in rows]
         for judger, verdicts in (
             ("xdapo", asyncio.run(score(pairs))),
             ("Math-Verify", [plain_math_verify(*pair) for pair in pairs]),
@@ -73,7 +81,7 @@ def mistakes(folder):
 
 def math500(folder):
     rows = read(folder / "math500.jsonl")
-    own = asyncio.run(score([(row["answer"], row["solution"]) for row in rows]))
+    own = asyncio.run(score([(row["answer"], row["solution"], row["problem"]) for row in rows]))
     print(f"math500: {own.count(True)} of {len(rows)} solutions match their own answer")
     rows.sort(key=lambda row: row["answer"])  # so that neighbours look alike
     rows = list({row["answer"]: row for row in rows}.values())
@@ -87,6 +95,24 @@ def math500(folder):
     for (one, other), verdict in zip(others, verdicts, strict=True):
         if verdict:
             print(f"    {other['answer']}  for  {one['answer']}")
+
+
+def copies(folder):
+    """Boxes each formula of each MATH-500 question, but for one that is the gold's own text."""
+    cases = [
+        (row["answer"], f"\\boxed{{{formula}}}", row["problem"])
+        for row in read(folder / "math500.jsonl")
+        for formula in dict.fromkeys(
+            m[m.lastindex].strip() for m in FORMULA.finditer(row["problem"])
+        )
+        if formula != row["answer"]
+    ]
+    for name, pairs in (("without", [case[:2] for case in cases]), ("with", cases)):
+        verdicts = asyncio.run(score(pairs))
+        won = {case[2]: case for case, verdict in zip(cases, verdicts, strict=True) if verdict}
+        print(f"copies, judged {name} the question: {len(cases)} boxes win {len(won)} problems")
+    for gold, response, _ in won.values():
+        print(f"    {response}  for  {gold}")
 
 
 def speed(folder):
@@ -108,7 +134,7 @@ def speed(folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (mistakes, math500, speed)}
+    parts = {part.__name__: part for part in (mistakes, math500, copies, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

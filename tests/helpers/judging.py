@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from tiny import make_problem, make_rollout
 
@@ -60,7 +61,13 @@ async def scored_group(config, texts, problem=None, overlong=None):
 
 
 async def verdicts(cases, config=None):
+    """A case is a gold, a response and perhaps a question."""
     async with aclosing_judger(config or c.MathJudger(timeout_s=30)) as judger:
         return [
-            (await judger.score([Response(text)], make_problem(gold)))[0] for gold, text in cases
+            (await judger.score([Response(text)], asked(gold, *question)))[0]
+            for gold, text, *question in cases
         ]
+
+
+def asked(gold, question="?"):
+    return replace(make_problem(gold), messages=[{"role": "user", "content": question}])

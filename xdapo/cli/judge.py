@@ -23,19 +23,21 @@ from xdapo.errors import InputError
 from xdapo.judge.judgers import build_judger
 from xdapo.judge.protocol import Judger, Response
 from xdapo.judge.scorer import error_text
-from xdapo.types import Problem
+from xdapo.types import Messages, Problem
 from xdapo.user_code.watchdog import guarding_user_code
 
 # How far judging runs ahead of the first row that has no verdict yet.
 _AHEAD_ROWS = 20_000
 _AHEAD_CHARACTERS = 1 << 24
 _ROWS_PER_TURN = 64  # read between two turns of the event loop
+_QUESTIONS = ("question", "problem", "prompt")
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="JSONL rows with gold and response")
+    parser.add_argument("file", type=Path, help="rows with gold, response and perhaps question")
+    parser.add_argument("--question", help="the question of the rows that have none")
     parser.add_argument("--config", type=Path, help="use its judger, not the default math judger")
 
 
@@ -45,14 +47,15 @@ def run(arguments: Namespace) -> None:
     with until_the_reader_leaves(), redirect_stdout(sys.stderr):
         config = load_experiment(arguments.config).judger if arguments.config else None
         with guarding_user_code(logs=None):
-            asyncio.run(_judge_file(arguments.file, build_judger(config or MathJudger()), results))
+            judger = build_judger(config or MathJudger())
+            asyncio.run(_judge_file(arguments.file, arguments.question, judger, results))
 
 
-async def _judge_file(path: Path, judger: Judger, results: TextIO) -> None:
+async def _judge_file(path: Path, question: str | None, judger: Judger, results: TextIO) -> None:
     printer = _OrderedPrinter(results)
     try:
         try:
-            for response, problem in _read_cases(path, judger):
+            for response, problem in _read_cases(path, question, judger):
                 await printer.add(_judge_row(judger, response, problem), len(response))
         except InputError:
             await printer.finish()  # the rows before a bad one still get their lines
@@ -112,15 +115,16 @@ class _OrderedPrinter:
         print("".join(lines), end="", file=self._results, flush=True)
 
 
-def _read_cases(path: Path, judger: Judger) -> Iterator[tuple[str, Problem]]:
-    """Yields each row's response and problem, then warns of golds that the judger refuses."""
+def _read_cases(path: Path, question: str | None, judger: Judger) -> Iterator[tuple[str, Problem]]:
+    """Yields each row's response and problem, then warns of what could not be read."""
     unreadable: list[int] = []
+    questions = _QuestionReader(path, question)
     source = Source(path, question_column="response", answer_column="gold")
     with naming_file_in_errors(str(path)):
         for number, row in read_rows(path, source, RowParser(source), with_repeats=True):
             assert row is not None
             try:
-                response, problem = _parse_case(number, row)
+                response, problem = _parse_case(number, row, questions.read(number, row))
                 if not judger.accepts(problem):
                     unreadable.append(number)
             except (RowError, InputError) as error:
@@ -129,15 +133,45 @@ def _read_cases(path: Path, judger: Judger) -> Iterator[tuple[str, Problem]]:
     if unreadable:
         notice = "%s: the judger cannot read %d golds, which training would drop (first: row %d)"
         log.warning(notice, path, len(unreadable), unreadable[0])
+    if questions.unread:
+        notice = "%s: %d rows were judged without their question (first: %s)"
+        log.warning(notice, path, len(questions.unread), questions.unread[0])
 
 
-def _parse_case(number: int, row: Row) -> tuple[str, Problem]:
+class _QuestionReader:
+    """Reads a row's question as training would: text, or a list of messages."""
+
+    def __init__(self, path: Path, default: str | None) -> None:
+        self._parser = RowParser(Source(path, question_column="question", answer_column="gold"))
+        self._default = [{"role": "user", "content": default}] if default else []
+        self.unread: list[str] = []  # no error, since a user's judger may have a use for the column
+
+    def read(self, number: int, row: Row) -> Messages:
+        """Returns the messages of the row's question, or the default if it has none."""
+        values = (row[name] for name in _question_columns(tuple(row)))
+        question = next((value for value in values if value not in (None, "")), None)
+        if question is None:
+            return self._default
+        try:
+            return self._parser.parse({"question": question, "gold": "0"}).messages
+        except RowError as error:
+            self.unread.append(f"row {number}, {error}")
+            return []
+
+
+@lru_cache(maxsize=16)
+def _question_columns(columns: tuple[str, ...]) -> list[str]:
+    """Returns the columns that may hold the question, the likeliest first."""
+    return [name for wanted in _QUESTIONS for name in columns if name.strip().lower() == wanted]
+
+
+def _parse_case(number: int, row: Row, messages: Messages) -> tuple[str, Problem]:
     gold_column, response_column = _column_names(tuple(row))
     gold, response = row.pop(gold_column), row.pop(response_column)
     if not isinstance(response, str):
         raise RowError(f"the response must be text, not {response!r:.80}")
     text = gold_text(gold)
-    return response, Problem(str(number), [], text, row, ground_truth=text)
+    return response, Problem(str(number), messages, text, row, ground_truth=text)
 
 
 @lru_cache(maxsize=16)

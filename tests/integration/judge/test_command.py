@@ -85,6 +85,22 @@ def test_a_bad_row_stops_it_after_the_rows_before(judge, row, cause):
     assert cause in message
 
 
+def test_a_question_comes_from_its_column_or_else_from_the_flag(judge):
+    copy = {"gold": "3/4", "response": "Answer: 51/68"}
+    rows = [
+        copy,
+        copy | {"question": "What is left of 68 after 17, as a share?"},
+        copy | {"Question": "Reduce 51/68."},
+        copy | {"prompt": [{"role": "user", "content": "Reduce 51/68."}]},
+        copy | {"question": 4},
+    ]
+    status, lines, notices = judge(rows)
+    assert (status, [line["correct"] for line in lines]) == (0, [True, True, False, False, True])
+    assert "1 rows were judged without their question (first: row 5" in notices
+    _, lines, _ = judge(rows[:2], "--question", "Reduce 51/68.")
+    assert [line["correct"] for line in lines] == [False, True]
+
+
 def test_an_empty_file_and_a_column_that_the_judger_lacks_are_refused(judge):
     assert judge([])[0] == 2
     status, _, message = judge([GOOD], "--config", "own.py")

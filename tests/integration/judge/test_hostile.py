@@ -140,8 +140,16 @@ asyncio.run(main())
         "\\boxed{1}",
         "Answer: 1}\n",
         "Answer: 1, \\boxed{1} or ",
+        "x = \\boxed{1} and ",
+        "<answer>1",
+        "</think>",
     ],
 )
 def test_a_huge_repetitive_response_is_still_read(piece):
     text = piece * 100_000 + "\nAnswer: 7"
     assert (stated_answer(text), last_number(text)) == ("7", "7")
+
+
+@pytest.mark.parametrize("piece", [" or", " ", "wait, ", "1", "1.", "\\text{", ". The answer is 7"])
+def test_a_huge_repetitive_text_after_the_answer_is_still_read(piece):
+    assert stated_answer("\\boxed{7} apples" + piece * 20_000 + ". Scratch that.") is None

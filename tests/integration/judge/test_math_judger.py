@@ -30,12 +30,19 @@ def test_verdicts_are_the_same_from_another_thread():
 @pytest.mark.parametrize(
     ("name", "most_rejected", "mislabelled"),
     # Line 54 lists the gold's five values, as line 53 does in another order, but is marked wrong.
-    [("judge_gsm8k", 0, []), ("judge_math", 2, []), ("judge_hard", 35, [54])],
+    [
+        ("judge_gsm8k", 0, []),
+        ("judge_math", 2, []),
+        ("judge_hard", 33, [54]),
+        ("judge_field", 0, []),
+    ],
 )
 async def test_labelled_responses_are_judged_as_labelled(name, most_rejected, mislabelled):
     lines = (Path(os.environ["XDAPO_TEST_DATA"]) / f"{name}.jsonl").read_text().splitlines()
     rows = [json.loads(line) for line in lines]
-    results = await verdicts([(row["gold"], row["response"]) for row in rows])
+    results = await verdicts(
+        [(row["gold"], row["response"], row.get("question", "?")) for row in rows]
+    )
     marks = [(row["correct"], verdict.correct) for row, verdict in zip(rows, results, strict=True)]
     assert [line for line, mark in enumerate(marks, 1) if mark == (False, True)] == mislabelled
     assert marks.count((True, False)) <= most_rejected

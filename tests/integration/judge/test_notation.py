@@ -64,6 +64,47 @@ CASES = {
         1101_2 :: 1101_{2} ;; 1101 :: 1101_3 ;; 1011_2
         1101 :: 1101.0 :: 1101_2
     """,
+    "units of science": r"""
+        4.7 :: 4.7\ \mu\text{m} ;; 4.7 µm ;; 4.7 μm ;; 4.7\,\mu m ;; 4.7 \mathrm{\mu m} ;; 4.7\text{ µs} :: 4.7\mu ;; 4.7 μ
+        4.7 :: 4.7 Å ;; 4.7\,\text{\AA} ;; 4.7\ \AA ;; 4.7 \mathring{A} ;; 4.7\,\mathring{\mathrm{A}} ;; 4.7 nm :: 47 Å
+        4.7 :: 4.7\,\Omega ;; 4.7 \text{ k}\Omega ;; 4.7 Ω ;; 4.7 eV ;; 4.7\ \mu\mathrm{F} ;; 4.7 kHz :: 4.7 \omega
+        5 \mu\text{m} :: 5 ;; 5 µm ;; 5 microns ;; 5 \text{ micrometres} :: 5 \text{ m} ;; 5 mm ;; 5 Å
+        1.5 Å :: 1.5 ;; 1.5 \text{ angstroms} ;; 1.5 \AA :: 1.5 nm
+        3.2e21 :: 3.2 \times 10^{21}\,\mathrm{erg}\,\mathrm{s}^{-1} :: 3.2 \times 10^{20}\,\mathrm{erg}
+        9.8 \text{ m/s}^2 :: 9.8\,\mathrm{m}\,\mathrm{s}^{-2} ;; 9.8 \text{m} \cdot \text{s}^{-2} ;; 9.8 \mathrm{m\,s^{-2}} :: 9.8 \mathrm{m}\,\mathrm{s}^{-1}
+        2 \mu m g :: 2mg\mu :: 2
+        2mn :: 2nm :: 2
+    """,
+    "named quantities": r"""
+        |PQ| = 6 :: 6 ;; PQ = 6 ;; \left|PQ\right| = \sqrt{36} ;; \lvert PQ \rvert = 6 :: |AB| = 6 ;; 7
+        6 :: |PQ|=6 ;; |\vec{a} + \vec{b}| = 6 ;; [ABC] = 6 ;; S_{\triangle ABC} = 6 \text{ cm}^2 :: |x| = 6 ;; |PQ| = 7 ;; 2|PQ| = 6
+        6 :: |\overrightarrow{AB}| = 6 ;; \vec{a} \cdot \vec{b} = 6 ;; m\angle A = 6^\circ ;; |z| = 6 :: |PQ|^2 = 6
+        \frac{AM}{MB} = \frac{2}{\sqrt{7}} :: \frac{2\sqrt7}{7} ;; AM : MB = 2 : \sqrt7 :: \frac{MB}{AM} = \frac{2}{\sqrt7}
+        \sin\theta = \frac{3}{5} :: 0.6 :: \cos\theta = 0.6
+        P(A|B) = 0.25 :: \frac14 :: 0.5
+        |x| = 6 :: 6 = |x| :: 6
+        x + y = 6 :: y = 6 - x :: 6
+        x_{1}=3, x_{2}=-8 :: x_1=-8, x_2=3 ;; x = -8 \text{ or } x = 3 :: x_1 = 8, x_2 = 3 ;; y_1 = 3, y_2 = -8
+        a_1 = 3, a_2 = 5 :: a_2 = 5, a_1 = 3 :: a_1 = 5, a_2 = 3
+    """,
+    "signs": r"""
+        x != 8 :: x \neq 8 ;; x!=8 ;; x \not= 8 ;; x ≠ 8 :: x = 8 ;; 8 ;; x != 9
+        120 :: 5!=120 ;; 5! = 120 :: x != 120
+        x^{\prime}+3x=0 :: x'+3x=0 ;; x^\prime + 3x = 0 ;; x′+3x=0 :: x''+3x=0 ;; x+3x=0
+        y'' = y :: y^{\prime\prime} = y :: y' = y
+    """,
+    "options with their text": r"""
+        E :: E: \text{the third gene} ;; \text{E) The third gene is lost} ;; \text{(E) one, two or three} :: \text{E: one gene, or D: two genes} ;; D: \text{the third gene}
+        B :: \text{B) Vitamin A} ;; \text{B. A gene is not lost} ;; \text{(B) Both A and C} ;; \text{B - the heart} ;; \text{B (the heart)} ;; [B] :: B: C ;; B - 1 ;; B(x)
+        B :: \text{B: vitamins A, D and K} ;; \text{B) f(x) is even} ;; \text{B: half} :: \text{B) heart C) lung} ;; \text{B: heart or C} ;; \text{B: heart, C} ;; \text{(B) is wrong} ;; \text{(B) or (C)} ;; (B), (C) ;; (B) 14 \text{ or } 15
+        H :: H: \text{none of these} :: \text{H: none, maybe J}
+        \text{C: the lung} :: C ;; \text{(C) the lung} ;; \text{the lung} :: D ;; \text{C: the heart}
+        BD :: B, D ;; D, B ;; \text{B and D} ;; (B), (D) ;; B D :: B ;; B, C, D ;; \text{B or D} ;; DB
+        B C D :: B, C, D ;; BCD :: B, C
+        A, C :: AC :: ABC
+        ABCD :: A, B, C, D :: B, A, C, D
+        CAB :: C, A, B :: A, B, C
+    """,
     "degrees and percent": r"""
         30^\circ :: 30 ;; 30° ;; 30 degrees ;; \frac{\pi}{6} :: 30 \text{ rad} ;; 30\pi ;; 30\%
         \frac{\pi}{4} :: 45^{\circ} :: 45 ;; 90^\circ

@@ -2,5 +2,6 @@
 
 Read `judger.py` first. It finds the answer (`extract.py`) and tries an exact comparison
 (`plain.py`). What needs algebra goes to a worker process (`symbolic.py`), which applies the rules
-of `equivalence.py`. `strict.py` stands apart: it is the DAPO paper's string match.
+of `equivalence.py`, and those of `copies.py` against an answer that only repeats the question.
+`strict.py` stands apart: it is the DAPO paper's string match.
 """

@@ -1,10 +1,10 @@
-"""Finds the `\\boxed{...}` and `\\fbox{...}` commands of a text, in time linear in its length."""
+"""Finds the `\\boxed`, `\\fbox` and `\\framebox` commands of a text, in linear time."""
 
 import re
 from typing import NamedTuple
 
 BRACE = re.compile(r"\\[\\{}]|\{|\}")  # or an escaped character, which must not count as one
-_OPENING = re.compile(r"\\(?:boxed|fbox)\s{0,4}\{")
+_OPENING = re.compile(r"\\(?:boxed|fbox|framebox(?:\[[^\]{}]{0,20}\]){0,2})\s{0,4}\{")
 _OPENING_OR_BRACE = re.compile(f"{_OPENING.pattern}|{BRACE.pattern}")
 
 

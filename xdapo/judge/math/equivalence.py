@@ -10,20 +10,21 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from xdapo.judge.math import algebra
+from xdapo.judge.math.choices import read_choice, same_letters
 from xdapo.judge.math.notation import WORD, enclosed, is_pronounceable, normalise, split, wording
 from xdapo.judge.math.plain import plain_number
 from xdapo.judge.math.structure import NAME, Item, ascending, join_thousands, read_items
-from xdapo.judge.math.units import is_meaningful, split_unit
+from xdapo.judge.math.units import split_unit
 
 T = TypeVar("T")
 
-_CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ea-e]) ?\)|([A-E])(?:[.):]|$))(?: (.+))?")
 _CLOCK = re.compile(r"(?:[01]?\d|2[0-4])(?: ?: ?[0-5]\d){1,2}")
 _MATRIX = re.compile(
     r"[(\[]? ?\\begin\{([pb]?matrix|array)\}(?:\{[lcr]+\})?(.*)\\end\{\1\} ?[)\]]?"
 )
 # The `m + n` that a question asks for.
 _NAMES = re.compile(rf"{NAME}(?: ?(?:[-+/]|\\cdot|\\times)? ?{NAME}){{0,5}}")
+_ROOT = re.compile(r"([kmrtxyz]|\\lambda)_\{\d\}")  # and not `a_1`, which is a sequence's term
 _CALL = re.compile(r"(.+)\(([a-z](?:,[a-z])*)\)")
 _KIND = r"(?:(?:arbitrary|real|positive|natural|integer|constant|number)s? ?)"
 # The ways of saying that a letter is free, such as `for all x` or `, k ∈ Z`.
@@ -35,16 +36,29 @@ _FREE_LETTER = re.compile(
 
 def equivalent(answer: str, gold: str) -> bool:
     """Returns whether a tidied answer equals the tidied gold. It may take any time."""
+    return equivalent_normalised(normalise(answer), normalise(gold))
+
+
+def equivalent_normalised(answer: str, gold: str) -> bool:
+    """Returns whether an answer equals the gold, once both have been through `normalise`."""
     # A gold has one reading, or its groups of digits would pass for it.
-    answer, gold = normalise(answer), join_thousands(normalise(gold), if_in_doubt=True)
+    gold = join_thousands(gold, if_in_doubt=True)
     readings = dict.fromkeys(join_thousands(answer, if_in_doubt=joins) for joins in (True, False))
-    return any(_same_answer(reading, gold) for reading in readings)
+    if any(_same_answer(reading, gold) for reading in readings):
+        return True
+    spellings = split(answer, r",? ?\bor\b")  # `(2, 5) or 2 < x < 5`
+    return len(spellings) > 1 and all(equivalent_normalised(one, gold) for one in spellings)
 
 
 def _same_answer(answer: str, gold: str) -> bool:
     """Compares two normalised answers, each of which may be a list with a stated domain."""
     if wording(answer) == wording(gold):
         return bool(wording(gold))
+    if same_letters(answer, gold):
+        return True
+    given_choice, choice = read_choice(answer), read_choice(gold)
+    if given_choice and choice and choice[0] and not (given_choice[1] and choice[1]):
+        return given_choice[0] == choice[0]  # an option's text may look like a list
     (answer, given_domain), (gold, domain) = _split_domain(answer), _split_domain(gold)
     if given_domain and domain and given_domain != domain:
         return False
@@ -94,7 +108,16 @@ def _same_list(answer: list[Item], gold: list[Item], is_set: bool) -> bool:
     is_unnamed = not any(item.name or split_unit(item.value)[1] for item in answer)
     if len(roles - {""}) > 1 and is_unnamed:
         return all(map(_same_item, answer, gold))
-    return _in_any_order(answer, gold, _same_item)
+    return _in_any_order(_as_roots(answer), _as_roots(gold), _same_item)
+
+
+def _as_roots(items: list[Item]) -> list[Item]:
+    """Drops the numbers of `x_1 = 3, x_2 = -8`, which only count the roots of one equation."""
+    names = [_ROOT.fullmatch(item.name) for item in items]
+    letters = {name[1] if name else "" for name in names}
+    if len(items) < 2 or len(letters) > 1 or "" in letters:
+        return items
+    return [item._replace(name=min(letters)) for item in items]
 
 
 def _in_any_order(answer: Sequence[T], gold: Sequence[T], same: Callable[[T, T], bool]) -> bool:
@@ -179,18 +202,16 @@ def _same_value(answer: str, gold: str) -> bool:
 
 def _same_choice(answer: str, gold: str) -> bool | None:
     """Compares multiple-choice answers such as `C` and `(C) 12`, or returns None for others."""
-    given, wanted = (_CHOICE.fullmatch(text.replace(WORD, "").strip()) for text in (answer, gold))
-    if given and given[3]:
-        words = re.findall("[A-Za-z]+", given[3])
-        if any(re.fullmatch("[A-E]", word) or is_meaningful(word) for word in words):
-            return False
+    given, wanted = read_choice(answer), read_choice(gold)
+    if (given and not given[0]) or (wanted and not wanted[0]):
+        return None  # not one option, but perhaps a formula, such as `A:B`
     if given and wanted:
-        is_same = (given[1] or given[2]).upper() == (wanted[1] or wanted[2]).upper()
-        return is_same and (not (given[3] and wanted[3]) or _same_value(given[3], wanted[3]))
-    if given and given[3]:
-        return _same_value(given[3], gold)
-    if wanted and wanted[3]:
-        return _same_value(answer, wanted[3])
+        has_texts = given[1] and wanted[1]
+        return given[0] == wanted[0] and (not has_texts or _same_value(given[1], wanted[1]))
+    if given and given[1]:
+        return _same_value(given[1], gold)
+    if wanted and wanted[1]:
+        return _same_value(answer, wanted[1])
     return None
 
 

@@ -3,8 +3,10 @@
 import re
 from typing import NamedTuple
 
-from xdapo.judge.math.boxes import BRACE, find_boxes
-from xdapo.judge.math.plain import LATEX_TEXT, LONGEST_ANSWER, plain_digits, tidy
+from xdapo.judge.math.boxes import BRACE, Box, find_boxes
+from xdapo.judge.math.hedges import NEAR, alternatives, is_denied, last_word
+from xdapo.judge.math.plain import LATEX_TEXT, LONGEST_ANSWER, is_balanced, plain_digits, tidy
+from xdapo.judge.math.tags import ANSWER_TAGS, after_thinking
 from xdapo.judge.math.units import is_meaningful
 
 # Patterns that scan a whole response start with a literal, which `re` finds many times faster.
@@ -27,10 +29,17 @@ _LIST_SEPARATOR = re.compile(r"[,;]|\band\b")
 _BARE_VALUE = re.compile(
     r"(?:(?i:maybe|perhaps) )?(?:[A-Z]|(?>\\[a-z]+|[\W\d_]|\b[a-z]\b)+(?: [a-z]+)?)"
 )
-_NEAR = 200  # characters around a box that can qualify it, or in a sentence that repeats it
 _BETWEEN_GUESSES = re.compile(
     r"(?:[ \t,;$]|\\[()]|\\text\{|\}|\\quad|and){0,40}|[^\n.]{0,20}\bor\b[^\n.]{0,20}"
 )
+_NAME = r"(?:[A-Za-z]|\\[a-z]{2,7})(?:_\{?\w\}?)?"
+_SPACING = r"(?:[\s$*]|\\[()\[\] ,;]|\\q?quad|\\text\{|\}|(?<=\n)- ){0,20}+"
+# What joins the values of one answer, as in `x = \boxed{3} and x = \boxed{-8}`.
+_BETWEEN_VALUES = re.compile(
+    rf"{_SPACING}(?P<link>[,;]?{_SPACING}(?:and(?: also| the other(?: \w+)? is)?|or)|[,;])?"
+    rf"{_SPACING}(?:(?P<name>{_NAME}) ?= ?{_SPACING})?"
+)
+_NAME_BEFORE = re.compile(rf"(?<![\w\\])({_NAME}) ?= ?\$?\Z")
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?\$?(?:\\[dt]?frac\{\d+\}\{\d+\}"
     r"|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?)"
@@ -51,34 +60,70 @@ def read_answer(response: str, extract: str) -> str:
     `extract` is "stated" or "last_number". Text too long to be an answer is cut short.
     """
     find_answer = stated_answer if extract == "stated" else last_number
-    answer = find_answer(response) or ""
+    answer = find_answer(after_thinking(response)) or ""
     if len(answer) <= 2 * LONGEST_ANSWER:
         answer = tidy(answer)
     return answer if len(answer) <= LONGEST_ANSWER else answer[:LONGEST_ANSWER] + "..."
 
 
 def stated_answer(text: str) -> str | None:
-    """Returns the x of the last `\\boxed{x}`, `Answer: x` or `#### x`, or else None."""
+    """Returns the x of the last `\\boxed{x}`, `Answer: x`, `#### x` or `<answer>x</answer>`.
+
+    It returns None if there is none, or if the text takes it back.
+    """
+    if "<" in text:
+        text = ANSWER_TAGS.sub(_as_statement, text)
     labels = _labels(text)[-2:]
     found = list(labels)
     if "####" in text and (hashes := _last_hashes(text)):
         found.append(hashes)
+    lines = list(found)
     if "box" in text and (boxes := _last_boxes(text)):
         found = [other for other in found if not boxes.start < other.start < boxes.end]
         label = next((one for one in labels if one.start < boxes.start < one.end), None)
-        if label and _is_qualified(text, boxes, label):
-            boxes = boxes._replace(answer=label.answer.replace("\\boxed", ""))
-        found.append(boxes)
+        found.append(boxes._replace(answer=_with_rivals(text, boxes, label)))
     found.sort()
     if len(found) > 1 and found[-1] in labels and _repeats(found[-1].answer, found[-2].answer):
         found.pop()
-    return found[-1].answer if found else None
+    if not found or not found[-1].answer:
+        return None
+    answer, after = found[-1].answer, text[found[-1].end :]
+    if after and found[-1] in lines:
+        answer = _joined(answer, alternatives("", answer, after))
+    return last_word(answer, after)
 
 
 def last_number(text: str) -> str | None:
     """Returns the last integer, decimal or simple fraction in a text, or else None."""
     numbers = _NUMBER.findall(plain_digits(text))
     return numbers[-1].replace("$", "") if numbers else None
+
+
+def _as_statement(tags: re.Match[str]) -> str:
+    """Rewrites `<answer>x</answer>` as a box, or as a label if x is a sentence."""
+    content, is_closed = tags[1].strip(), bool(tags[2])
+    if not content or find_boxes(content) or _LABEL.search(content):
+        return f"\n{content}\n"
+    if is_balanced(content) and not _has_words(content):
+        return f"\\boxed{{{content}}}"
+    return f"\nAnswer: {' '.join(content.split())}\n" if is_closed else content
+
+
+def _with_rivals(text: str, box: _Statement, label: _Statement | None) -> str:
+    """Returns a box's answer with the other guesses that stand beside it, or "" if it is denied."""
+    before, after = text[max(box.start - NEAR, 0) : box.start], text[box.end : box.end + NEAR]
+    others = alternatives(before, box.answer, after)
+    is_only_respelt = others and not any(others.values())
+    if label and not is_only_respelt and _is_qualified(text, box, label):
+        return label.answer.replace("\\boxed", "")
+    if is_denied(before):
+        return ""
+    return _joined(box.answer, others)
+
+
+def _joined(answer: str, others: dict[str, bool]) -> str:
+    """Returns an answer and those of its alternatives that are rivals, as one list of guesses."""
+    return " or ".join([answer, *(value for value, is_rival in others.items() if is_rival)])
 
 
 def _is_qualified(text: str, box: _Statement, label: _Statement) -> bool:
@@ -90,9 +135,9 @@ def _is_qualified(text: str, box: _Statement, label: _Statement) -> bool:
         parts = _OR.split(side)
         if len(parts) > 1 and (len(parts[nearest].split()) < 3 or re.search(r"\d", side)):
             return True
-    neighbours = _neighbours(before[-_NEAR:], after[:_NEAR])
+    neighbours = _neighbours(before[-NEAR:], after[:NEAR])
     rivals = (one for one in neighbours if one != box.answer and re.search(r"\w", one))
-    return bool(_NEGATION.search(before[-_NEAR:])) or any(map(_BARE_VALUE.fullmatch, rivals))
+    return bool(_NEGATION.search(before[-NEAR:])) or any(map(_BARE_VALUE.fullmatch, rivals))
 
 
 def _neighbours(before: str, after: str) -> list[str]:
@@ -109,7 +154,7 @@ def _neighbours(before: str, after: str) -> list[str]:
 
 def _repeats(sentence: str, answer: str) -> bool:
     """Returns whether a sentence only puts an already stated number into words."""
-    if max(len(sentence), len(answer)) > _NEAR or not _WORD.search(sentence):
+    if max(len(sentence), len(answer)) > NEAR or not _WORD.search(sentence):
         return False
     sentence, answer = (
         re.sub(r"(?<=\d),(?=\d{3})|\*\*|\\[()]", "", tidy(text)) for text in (sentence, answer)
@@ -161,13 +206,33 @@ def _last_boxes(text: str) -> _Statement | None:
     if not boxes:
         return None
     row = [boxes.pop()]  # from right to left
-    while boxes and boxes[-1].end <= row[-1].start:
-        if not _BETWEEN_GUESSES.fullmatch(text, boxes[-1].end, row[-1].start):
-            break
+    while boxes and boxes[-1].end <= row[-1].start and _are_joined(text, boxes[-1], row[-1]):
         row.append(boxes.pop())
-    contents = (_without_label(box.content(text)) for box in reversed(row))
+    contents = [_without_label(box.content(text)) for box in reversed(row)]
+    if len(row) > 1:
+        names = [_name(text, box) for box in reversed(row)]
+        if all(names) and len(set(names)) > 1:
+            contents = [f"{name}={value}" for name, value in zip(names, contents, strict=True)]
     answer = ", ".join(filter(None, dict.fromkeys(contents)))
     return _Statement(row[-1].start, row[0].end, answer) if answer else None
+
+
+def _are_joined(text: str, one: Box, other: Box) -> bool:
+    """Returns whether two boxes are guesses in a row, or the values of one answer."""
+    if _BETWEEN_GUESSES.fullmatch(text, one.end, other.start):
+        return True
+    between = _BETWEEN_VALUES.fullmatch(text, one.end, other.start)
+    if not between:
+        return False
+    first, second = _name(text, one), _name(text, other)
+    are_numbered = first != second and first.partition("_")[0] == second.partition("_")[0]
+    return bool(between["link"]) or are_numbered
+
+
+def _name(text: str, box: Box) -> str:
+    """Returns the x of `x = \\boxed{3}`, or "" if the box follows no name."""
+    name = _NAME_BEFORE.search(text, max(box.start - 20, 0), box.start)
+    return name[1] if name else ""
 
 
 def _labels(text: str) -> list[_Statement]:

@@ -4,7 +4,13 @@ import re
 
 from xdapo import config as c
 from xdapo.judge.math.extract import read_answer
-from xdapo.judge.math.plain import LONGEST_ANSWER, compare_plainly, plain_number, tidy
+from xdapo.judge.math.plain import (
+    LONGEST_ANSWER,
+    compare_plainly,
+    is_surely_worked_out,
+    plain_number,
+    tidy,
+)
 from xdapo.judge.math.symbolic import SymbolicPool
 from xdapo.judge.protocol import TextJudger, right_or_wrong
 from xdapo.types import Problem, Verdict
@@ -15,7 +21,7 @@ _UNESCAPED = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f]|\t(?:ext|imes|heta|an)|\rig
 
 
 class MathJudger(TextJudger):
-    """Gives +1 if a response's final answer equals the gold, and -1 if it does not.
+    """Gives +1 if a response's final answer equals the gold and is no copy, or else -1.
 
     Equal text and plain numbers are compared in this process. Algebra can take any time, so it runs
     in worker processes that a deadline can kill.
@@ -39,15 +45,17 @@ class MathJudger(TextJudger):
 
     async def judge(self, response: str, problem: Problem) -> Verdict:
         gold, extract = tidy(problem.answer), self._config.extract
+        question = _question(problem)
         answer = correct = None
         try:
             if len(response) > _MAX_INLINE_CHARACTERS:
-                answer, correct = await self._pool.judge(response, gold, extract)
+                answer, correct = await self._pool.judge(response, gold, extract, question)
             else:
                 answer = read_answer(response, extract)
                 correct = compare_plainly(answer, gold)
-                if correct is None:
-                    _, correct = await self._pool.judge(answer, gold)
+                may_be_copy = correct and question and not is_surely_worked_out(answer, gold)
+                if correct is None or may_be_copy:
+                    _, correct = await self._pool.judge(answer, gold, question=question)
         except (TimeoutError, MemoryError):
             if self._config.too_hard == "error":
                 raise
@@ -55,3 +63,9 @@ class MathJudger(TextJudger):
 
     async def close(self) -> None:
         await self._pool.close()
+
+
+def _question(problem: Problem) -> str:
+    """Returns all that the prompt tells the model, without the assistant's own turns."""
+    told = (message for message in problem.messages if message["role"] != "assistant")
+    return "\n\n".join(message["content"] for message in told)

@@ -10,7 +10,9 @@ FUNCTIONS = "(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|sqrt"
 
 _SUPERSCRIPTS = re.compile("[⁻⁰¹²³⁴-⁹ⁿ]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
-_TEXT = re.compile(r"\\(?:text(?:rm|bf|it|normal)?|mbox|math(?:rm|bf|it)) *\{([^{}]*)\}")
+_TEXT = re.compile(
+    r"\\(?:text(?:rm|bf|it|normal)?|mbox|math(?:rm|bf|it)) *\{((?:\^\{-?\d\}|[^{}])*)\}"
+)
 _BRACKET = re.compile(r"(\\begin\{\w+\}|\\\{|[(\[{])|\\end\{\w+\}|\\\}|[)\]}]")
 _CAPITALISED = re.compile(r"(?<![\\\w])[A-Z][a-z]{2,}")
 _GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
@@ -45,6 +47,8 @@ _COMMANDS = {
     "lor|vee": " or ",
     "land|wedge": " and ",
     "degree": "°",
+    "AA": "Å",
+    "[lr]?vert": "|",
 }
 _CHARACTERS = str.maketrans(
     {
@@ -62,6 +66,7 @@ _CHARACTERS = str.maketrans(
         "√": " sqrt",
         "∅": r"\{\}",
         "、": ",",
+        "\N{PRIME}": "'",
         "~": " ",
         WORD: "?",
     }
@@ -73,6 +78,15 @@ _REWRITES = [
         (r"(\\\\)|\\[ ;:()]", r"\1 "),
         (r"\\%", "%"),
         (r"\^ *(?:\\circ\b|\{ *(?:\\circ|°) *\})", "°"),
+        (r"(?:(?<= )|(?<=[A-Za-z]))!=|\\not ?=|=/=|<>", "≠"),  # but `5!=120` is a factorial
+        (r"\^? *\\prime *", "'"),
+        (r"\^\{('+)\}", r"\1"),
+        (rf"\\(?:mathring|r) *\{{ *{WORD}?A *\}}|\\overset\{{\\circ\}}\{{ *{WORD}?A *\}}", "Å"),
+        # A unit, as `2\mu m` and `2nm` need not be.
+        (rf"{WORD}?(?:\\(?:text)?mu|μ) *{WORD}(?=[A-Za-z])|{WORD}?μ(?=[A-Za-z])", f"{WORD}μ"),
+        (r"(?<=[\d}] )\\mu ?(?=(?:[msAFCLV]|mol)\b(?! ?[A-Za-z\\]))", f"{WORD}μ"),
+        (r"(?<=[\d.]\d )(?=nm$)", WORD),
+        (rf"(?<=[\d}}]) ++({WORD}?[kM])? *\\Omega\b", r" \1Ω"),
         (r"<=", "≤"),
         (r">=", "≥"),
         (r"\*\*", "^"),

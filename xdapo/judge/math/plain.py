@@ -37,14 +37,15 @@ def tidy(answer: str) -> str:
         for opening, closing in _WRAPPERS:
             inner = answer.removeprefix(opening).removesuffix(closing)
             is_wrapped = len(inner) + len(opening) + len(closing) == len(answer)
-            if is_wrapped and (_is_balanced(inner) if closing == "}" else closing not in inner):
+            if is_wrapped and (is_balanced(inner) if closing == "}" else closing not in inner):
                 answer = inner
         if "\\[" not in answer:  # a display whose opening was on the line above
             answer = answer.removesuffix("\\]")
     return answer.strip()
 
 
-def _is_balanced(text: str) -> bool:
+def is_balanced(text: str) -> bool:
+    """Returns whether every brace of a text has its partner."""
     depths = list(accumulate(1 if brace == "{" else -1 for brace in re.findall("[{}]", text)))
     return not depths or min(depths) == depths[-1] == 0
 
@@ -77,3 +78,10 @@ def compare_plainly(answer: str, gold: str) -> bool | None:
     if _SPACED_NUMBERS.fullmatch(answer) and given is None:
         return answer.split() == re.split("[, ]+", gold)
     return None
+
+
+def is_surely_worked_out(answer: str, gold: str) -> bool:
+    """Returns whether an answer that plainly equals the gold is too like it to be a mere copy."""
+    if answer == gold or (_DECIMAL.fullmatch(answer) and _DECIMAL.fullmatch(gold)):
+        return True
+    return re.findall(r"[\d.]+", answer) == re.findall(r"[\d.]+", gold)

@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from xdapo.judge.math.notation import WORD, enclosed, outline, split
-from xdapo.judge.math.units import is_meaningful, is_word
+from xdapo.judge.math.units import is_meaningful, is_word, split_unit
 
 RELATION = "[<>≤≥≠]"
 _GREEK = (
@@ -15,14 +15,26 @@ _GREEK = (
 )
 _VARIABLE = rf"(?:{WORD}?[A-Za-df-z]|{_GREEK}) ?(?:_\{{[^{{}}]*\}})?"
 NAME = (
-    rf"(?:(?:\\(?:angle|triangle) ?)?(?:{_VARIABLE}|[A-Z]{{2,4}}|e)(?:'|\^\{{-1\}})? ?"
+    rf"(?:(?:\\(?:angle|triangle) ?)?(?:{_VARIABLE}|[A-Z]{{2,4}}|e)(?:'{{1,3}}|\^\{{-1\}})? ?"
     r"(?:\([\w, ]*\))?|\\(?:vec|overline|overrightarrow|bar|hat)\{\w+\})"
 )
 _LABEL = re.compile(rf"({NAME}|\( ?{NAME}(?: ?, ?{NAME})+ ?\)) ?[=∈≈] ?(.+)")
+# A length, an area, a chance or a function's value. `|x| = 6` is an equation still to be solved.
+_MEASURE = (
+    rf"(?:\|\|? ?(?![xy] ?\|){NAME}(?: ?[-+] ?{NAME})? ?\|\|?|\[[A-Z]{{3,}}\]|m ?\\angle ?\w+"
+    r"|[PE] ?[(\[][^()\[\]]+[)\]]|S_\{[^{}]*(?:\{[^{}]*\}[^{}]*)?\}"
+    rf"|\\(?:sin|cos|tan|cot|det) ?(?:{NAME}|\( ?{NAME} ?\))|{NAME})"
+)
+_QUANTITY = re.compile(
+    rf"(?:\\frac\{{({_MEASURE})\}}\{{({_MEASURE})\}}|({_MEASURE})(?: ?[/:] ?({_MEASURE}))?"
+    r"|((?:\\(?:vec|overrightarrow)\{\w+\}|\|?[A-Z]{2}\|?) ?\\cdot ?"
+    r"(?:\\(?:vec|overrightarrow)\{\w+\}|\|?[A-Z]{2}\|?))) ?= ?(?P<value>.+)"
+)
+_LETTER = re.compile(rf"(?<![\\{WORD}A-Za-z])[A-Za-df-z]")
 _WORDED_LABEL = re.compile(
     rf"((?:{WORD}?[A-Za-z]++ ?){{1,5}}?) ?(?:[=:]|(?<= ){WORD}?(?:is|are) ) ?(.+)"
 )
-_SEPARATOR = r"[,;] ?(?:(?:and|or)\b)?|\b(?:and|or)\b"
+SEPARATOR = r"[,;] ?(?:(?:and|or)\b)?|\b(?:and|or)\b"
 _THOUSANDS = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\S)")
 _SET_BUILDER = re.compile(rf"{_VARIABLE} ?(?:∈ ?\\mathbb\{{R\}} ?)?[|:](.+)")
 _SYSTEM = re.compile(r"\\begin\{cases\}([^&]*)\\end\{cases\}")
@@ -63,7 +75,7 @@ def read_items(text: str) -> list[Item]:
     rows = [split(row, ",") for row in split(text, ";")]
     if len(rows) > 1 and all(len(row) > 1 for row in rows) and "=" not in text:
         return [Item(f"({','.join(row)})") for row in rows]
-    parts = split(text, _SEPARATOR)
+    parts = split(text, SEPARATOR)
     items = [item for part in parts for item in _read_part(part, is_alone=len(parts) == 1)]
     if len(split(text, r"\band\b")) == len(items) == 2:
         items = _intersected(*items)
@@ -96,6 +108,9 @@ def _split_name(text: str) -> tuple[str, str]:
     """Splits `x = 2` or `area is 2` into a name and a value. With no name, the first is ""."""
     if label := _LABEL.fullmatch(text):
         return re.sub(f"[ {WORD}]", "", label[1]), label[2]
+    if (label := _QUANTITY.fullmatch(text)) and not _LETTER.search(split_unit(label["value"])[0]):
+        name = re.sub(f"[ {WORD}]", "", "/".join(filter(None, label.groups()[:-1])))
+        return re.sub(r"\|([A-Z]{2})\||^m(?=\\angle)", r"\1", name), label["value"]
     if label := _WORDED_LABEL.fullmatch(text):
         words = label[1].split()
         if any(map(is_word, words)) and not any(map(is_meaningful, words)):

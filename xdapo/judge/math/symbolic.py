@@ -20,8 +20,10 @@ class SymbolicPool:
         self._slots = asyncio.Semaphore(workers)
         self._idle: list[Process] = []  # started only when an answer needs one
 
-    async def judge(self, text: str, gold: str, extract: str | None = None) -> tuple[str, bool]:
-        """Returns the answer, and whether it equals the gold.
+    async def judge(
+        self, text: str, gold: str, extract: str | None = None, question: str = ""
+    ) -> tuple[str, bool]:
+        """Returns the answer, and whether it equals the gold without copying the question.
 
         `text` is a tidied answer or, with `extract`, a whole response. A comparison that takes too
         much time or memory raises TimeoutError or MemoryError.
@@ -33,7 +35,7 @@ class SymbolicPool:
                 async with asyncio.timeout(self._timeout_s):
                     for start in range(0, len(text), _CHUNK_CHARACTERS):
                         await _send(process, text[start : start + _CHUNK_CHARACTERS])
-                    await _send(process, [gold, extract, self._timeout_s])
+                    await _send(process, [gold, extract, question, self._timeout_s])
                     reply = await _receive(process)
                 if reply is None:
                     raise MemoryError("math-verify ran out of the memory that it is allowed")

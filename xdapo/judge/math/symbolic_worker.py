@@ -1,7 +1,7 @@
 """The worker process for what may take any time: algebra, and reading a huge response.
 
-It reads JSON lines: the text in chunks, then [gold, extract, deadline]. It replies with [answer,
-correct], or null if memory ran out. Its first line, a null, says that it is ready.
+It reads JSON lines: the text in chunks, then [gold, extract, question, deadline]. It replies with
+[answer, correct], or null if memory ran out. Its first line, a null, says that it is ready.
 """
 
 import ctypes
@@ -18,6 +18,7 @@ import sympy.physics.units  # noqa: F401  `simplify` needs it, and it evaluates 
 from sympy.parsing import sympy_parser
 
 from xdapo.judge.math import algebra
+from xdapo.judge.math.copies import copies_question
 from xdapo.judge.math.equivalence import equivalent
 from xdapo.judge.math.extract import read_answer
 from xdapo.judge.math.plain import compare_plainly
@@ -43,13 +44,14 @@ def _refuse_to_evaluate(*_: object) -> NoReturn:
     raise ValueError("text is never run as code")
 
 
-def _judge(text: str, gold: str, extract: str | None) -> tuple[str, bool]:
+def _judge(text: str, gold: str, extract: str | None, question: str) -> tuple[str, bool]:
     answer = read_answer(text, extract) if extract else text
-    if (plainly := compare_plainly(answer, gold)) is not None:
-        return answer, plainly
+    if (plainly := compare_plainly(answer, gold)) is False:
+        return answer, False
     algebra.clear_caches()
     try:
-        return answer, equivalent(answer, gold)
+        is_equal = plainly or equivalent(answer, gold)
+        return answer, is_equal and not (question and copies_question(answer, gold, question))
     except MemoryError:
         raise
     except Exception:  # sympy's, on nonsense. As an error it would spare the answer its penalty.
@@ -67,10 +69,10 @@ def main() -> None:
         if isinstance(message := json.loads(line), str):
             chunks.append(message)
             continue
-        gold, extract, deadline_s = message
+        gold, extract, question, deadline_s = message
         signal.alarm(math.ceil(deadline_s) + 2)  # where no signal tells of the parent's death
         try:
-            reply = _judge("".join(chunks), gold, extract)
+            reply = _judge("".join(chunks), gold, extract, question)
         except MemoryError:
             reply = None
         signal.alarm(0)

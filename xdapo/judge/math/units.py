@@ -18,7 +18,7 @@ _MEANINGFUL = re.compile(
 # Other short runs of letters, as in `2ab` or `4t`, are variables unless they are set as text.
 _SHORT_UNIT = re.compile(
     r"[cdkm]m|kg|m[lL]|ft|yd|mi|oz|lbs?|hrs?|min|sec|mph|deg|rad|sq|per|[Dd]ay|men|way"
-    r"|[ap]\.m|[AP]\.M|[AP]M|[ck]?m/[sh]"
+    r"|[ap]\.m|[AP]\.M|[AP]M|[ck]?m/[sh]|[kMG]?Hz|[kMG]?eV|[kM]?Pa|k[JWNV]|mol|erg|atm"
 )
 _SPELLINGS = {
     "°": "deg(?:ree)?s?|度",
@@ -30,6 +30,12 @@ _SPELLINGS = {
     "m": "met(?:er|re)s?",
     "cm": "centimet(?:er|re)s?",
     "mm": "millimet(?:er|re)s?",
+    "μm": "micromet(?:er|re)s?|microns?|um",
+    "nm": "nanomet(?:er|re)s?",
+    "å": "[aå]ngstr[oö]ms?",
+    "ω": "ohms?",
+    "μs": "microseconds?",
+    "μg": "micrograms?",
     "km": "kilomet(?:er|re)s?",
     "in": "inch(?:es)?",
     "ft": "foot|feet",
@@ -45,11 +51,13 @@ _SPELLINGS = {
     "c": "celsius",
     "f": "fahrenheit",
 }
-_LETTERS = r"(?:[A-Za-z]|[\u0400-\u04ff\u4e00-\u9fff])"
-_TERM = rf"{WORD}?(?:[apAP]\.{WORD}?[mM]|{_LETTERS}+(?:/{WORD}?[a-z]+)?)"
+_OTHER_MEASURES = re.compile("cent|dollar|euro|day|week|month|year|ml|ounce|oz|gallon|ton|mph")
+_LETTERS = r"(?:μ?[A-Za-z]|[ÅΩö\u0400-\u04ff\u4e00-\u9fff])"
+_TERM = rf"{WORD}?(?:[apAP]\.{WORD}?[mM]|{_LETTERS}+(?:/{WORD}?μ?[a-z]+)?)"
 _UNIT = re.compile(
     rf"(.*?(?:[\d}})!]|\\pi\b)) *(?:(?:st|nd|rd|th)\b|{WORD}(?:st|nd|rd|th)\b)?"
-    rf" *(%|°(?: *{WORD}?[CF]\b)?)?((?: *(?>{_TERM})\.?(?: *\^\{{[23]\}})?(?: */)?){{0,4}}) *"
+    rf" *(%|°(?: *{WORD}?[CF]\b)?)?"
+    rf"((?: *(?>{_TERM})\.?(?: *\^\{{(?:[23]|-[1-4])\}})?(?: */| *\\cdot(?= *{WORD}))?){{0,5}}) *"
 )
 _BRACKETED_UNIT = re.compile(rf"(?<=[\d}}]) ?\( ?({_TERM}) ?\)$")
 _BASE = re.compile(r"([\dA-F]*\d[\dA-F]*)(_\{\d+\})")
@@ -60,12 +68,14 @@ def split_unit(text: str) -> tuple[str, str]:
     if base := _BASE.fullmatch(text):
         return base[1], base[2]
     match = _UNIT.fullmatch(_BRACKETED_UNIT.sub(r" \1", text))
-    if not match or not all(map(_is_unit, re.findall(_TERM, match[3]))):
+    written = match[3].replace("\\cdot", " ") if match else ""
+    if not match or not all(map(_is_unit, re.findall(_TERM, written))):
         return text, ""
     if match[2] == "°" and re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", match[1]):
         return text, ""  # the degrees of `\sin 30°` are the angle's
-    unit = f"{match[2] or ''} {match[3]}".replace(WORD, "").replace(".", "").lower()
-    terms = [_standard_spelling(term) for term in re.findall(r"[^\W\d]+|[%°/23]", unit)]
+    unit = f"{match[2] or ''} {written}".replace(WORD, "").replace(".", "").lower()
+    unit = re.sub(r"(\w+) *\^\{-(\d)\}", r"/ \1 \2", unit)  # `m s^{-2}` is `m/s^2`
+    terms = [standard_spelling(term) for term in re.findall(r"[^\W\d]+|[%°/2-4]", unit)]
     powers = [term for term in terms if term.isdigit()]  # last, so that `square m` is `m^2`
     return match[1], " ".join([term for term in terms if term not in powers] + powers)
 
@@ -88,6 +98,12 @@ def _is_unit(term: str) -> bool:
     return is_word(term) or bool(_SHORT_UNIT.fullmatch(term))
 
 
-def _standard_spelling(term: str) -> str:
+def is_measure(unit: str) -> bool:
+    """Returns whether a unit in its standard spelling measures, as `cm` does and `apple` not."""
+    return unit in _SPELLINGS or bool(_OTHER_MEASURES.fullmatch(unit))
+
+
+def standard_spelling(term: str) -> str:
+    """Returns one spelling for all those of a unit's word, which must be in lower case."""
     known = (short for short, pattern in _SPELLINGS.items() if re.fullmatch(pattern, term))
     return next(known, term.removesuffix("s") if len(term) > 3 else term)
