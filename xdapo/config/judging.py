@@ -62,8 +62,8 @@ class MathJudger(JudgerSection):
     """Names the kind, as in the override `judger=math`. It is never set by hand."""
 
     extract: Literal["stated", "last_number"] = "stated"
-    """Which answer is taken: the last `"stated"` one (in a box, or after `Answer:` or `####`), or
-    the `"last_number"`."""
+    """Which answer is taken: the last `"stated"` one (in a box or `<answer>` tags, or after
+    `Answer:` or `####`), or the `"last_number"`."""
 
     workers: Annotated[PositiveInt, OnResume.FREE] = 2
     """The processes that compare expressions. They start when first needed."""

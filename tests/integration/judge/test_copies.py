@@ -28,6 +28,7 @@ CASES = {
         Evaluate \(\dbinom{31}{28}\). :: 4495 :: 4,495 :: \binom{31}{28}
         Compute $0.\overline{7}-0.\overline{4}$. :: \frac13 :: 0.\overline{3} :: 0.\overline{7}-0.\overline{4}
         Find $\sin 30^\circ$. :: \frac12 :: 0.5 :: \sin 30^\circ ;; \sin(30°)
+        Simplify $\frac{\cos x}{\sin x}$. :: \cot x :: \cot(x) :: \frac{\cosx}{\sinx}
         Evaluate $\log_2 64$. :: 6 :: 6.0 :: \log_2 64 ;; \log_{2}(64)
         Evaluate $\left|-5\right|$. :: 5 :: 5.0 :: |-5|
         Compute $7 \times 1$. :: 7 :: 7.0 :: 7 \cdot 1
@@ -67,6 +68,9 @@ CASES = {
         Calculate **2**3 + 1** (no calculator). :: 9 :: 9.0 :: 2^3 + 1
         Simplify ax+by+ax (a and b are constants). :: 2ax+by :: by+2ax :: ax+by+ax
         Simplify a + a + 3b. :: 2a+3b :: 3b+2a :: a+a+3b
+        Q1) 3×4 - show your work :: 12 :: 12.0 :: 3 \times 4
+        Évaluez “3 × 4” à la main. :: 12 :: 12.0 :: 3 \times 4
+        Compute 3 × 4, or 0 if that is undefined. :: 12 :: 12.0 :: 3 \times 4
         Problem 4: 6 + 7 * 8 = :: 62 :: 62.0 :: 6+7 \cdot 8
         计算：17×23。 :: 391 :: 391.0 :: 17 \times 23
         End with Answer: $Answer. Compute $17 \times 23$. It costs \$5. :: 391 :: 391.0 :: 17 \times 23

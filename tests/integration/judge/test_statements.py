@@ -85,6 +85,8 @@ RIGHT = r"""
     17 :: \boxed{17}, but I am not sure.
     19 :: \boxed{17}. Wait, that is wrong. It is \boxed{19}.
     19 :: I get \boxed{17}. Wait, that is wrong. The final answer is 19.
+    B :: \boxed{B}. Option A: this is incorrect because it adds.
+    no :: \boxed{no}. The claim says that it always holds, which is false.
     E :: Answer: E) The third gene is lost
 """
 WRONG = r"""
@@ -155,6 +157,10 @@ WRONG = r"""
     17 :: \boxed{17}. Adding 2, the final answer is 19.
     17 :: \boxed{17}. The answer is not 17.
     17 :: Answer: 17¶Wait, that is wrong.
+    17 :: \boxed{17}? No, 19.
+    17 :: \boxed{17}. Hmm, or is it 19?
+    17 :: \boxed{17}. However, this is incorrect.
+    B :: \boxed{B}. Actually B is wrong.
     B :: \boxed{B}. On second thought, the answer is C.
 """
 

@@ -10,13 +10,14 @@ from decimal import Decimal
 
 from xdapo.judge.math.equivalence import equivalent_normalised
 from xdapo.judge.math.formulas import SIGN, unworked_formulas
-from xdapo.judge.math.notation import WORD, normalise, split
+from xdapo.judge.math.notation import FUNCTIONS, WORD, normalise, split
 from xdapo.judge.math.plain import plain_number
 from xdapo.judge.math.structure import SEPARATOR, join_thousands
 from xdapo.judge.math.units import split_unit
 
 _SYMBOL = re.compile(
-    rf"\\(?:begin|end)\{{\w+\}}|\\[A-Za-z]+|\\.|{WORD}[A-Za-z]{{2,}}|\d*\.?\d+|[^ ()\[\]+*,&%°]"
+    rf"\\(?:{FUNCTIONS}|pi|cdot|times|div)"  # the parser takes `\sinx` for `\sin x`
+    rf"|\\(?:begin|end)\{{\w+\}}|\\[A-Za-z]+|\\.|{WORD}[A-Za-z]{{2,}}|\d*\.?\d+|[^ ()\[\]+*,&%°]"
 )
 _IGNORED = re.compile(rf"\\(?:cdot|times|ast|(?:begin|end)\{{\w+\}}|\W)|{WORD}\w*")
 _SAME_SYMBOL = {"\\div": "/", ":": "/", "\\choose": "\\binom", ">": "<", "≥": "≤"}

@@ -16,7 +16,7 @@ from xdapo.judge.math.structure import NAME, join_thousands
 SIGN = "[=<>≤≥≠≈]"
 
 _DELIMITER = re.compile(
-    r"(?<!\\)\\[()\[\]]|\\(?:begin|end)\{(?:align|equation|gather|eqnarray)\*?\}|`|\n\s*\n"
+    r"(?<!\\)\\[()\[\]]|\\(?:begin|end)\{(?:align|aligned|split|equation|gather|eqnarray)\*?\}|`|\n\s*\n"
     r"|(?<=[\w)!]) *\n *(?=\w|\([A-Ea-e]\))|(?<![\w)}])\*\*(?=\S)|(?<=\S)\*\*(?![\w(-])"
 )
 _OPERAND_END = r"(?<=[\d)}!a-z])"
@@ -47,6 +47,7 @@ _REWRITES = [
 _PIECE = re.compile(
     rf"\\(?:begin|end)\{{\w+\}}|\\[A-Za-z]+|\\.|{WORD}?[A-Za-z]+|\d+\.(?=\\(?:overline|bar|dot))|\d*\.?\d+|."
 )
+_OTHER_SCRIPT = re.compile("[À-\u024f\u0400-\u1fff\u2e80-\ud7ff]")  # Greek letters are maths
 _SHORT_WORD = re.compile("(?i)an|as|at|be|by|do|if|in|is|it|no|of|on|or|so|to|up|vs|we")
 # Two values that words combine: what precedes the first, what lies between, and their formula.
 _IN_WORDS = (
@@ -66,6 +67,7 @@ _REWRITING = re.compile(
     r"|in(?:to)? degrees|many degrees|lowest terms|form\b)|化[简成为]|小数|分数"
 )
 _EVALUATING = re.compile(r"(?i)(?:\b(?:compute|evaluate|calculate|find|what is|value of)|计算)\W*$")
+_COMMAND = re.compile(r"(?i)\b(?:compute|evaluate|calculate|simplify|expand|factor)\W*$")
 _CONSTANT = r"(?:\\sqrt\{\d+\}|\\pi|i)"
 # A number as an answer would give it, if its fraction is reduced and its root holds no square.
 _FINAL_FORM = re.compile(
@@ -96,7 +98,8 @@ def unworked_formulas(question: str) -> list[str]:
         between = one.after.replace("$", " ").strip()
         are_values = not re.search(SIGN, one.text + other.text)
         is_list = is_choosing and are_values and re.fullmatch(r"[,; ]*(?:and)?", between)
-        if is_list or re.fullmatch(r"[,;]? *(?:or|vs\.?|versus|还是)", between):
+        is_pair = re.fullmatch(r"[,;]? *(?:or|vs\.?|versus|还是)", between)
+        if (is_list or is_pair) and not _COMMAND.search(one.before[-40:]):
             options |= {one, other}
     found = list(_combined_in_words(runs))
     for run in runs:
@@ -123,7 +126,7 @@ def _runs(text: str) -> list[_Run]:
     """Splits a question into its formulas."""
     spans, start, depth = [], 0, 0
     for piece in _PIECE.finditer(text + "$"):
-        if _is_prose(piece) or (piece[0] in ",;:&" and depth <= 0 and not _is_ratio(piece)):
+        if _is_prose(piece) or (piece[0] in ",;:&)" and depth <= 0 and not _is_ratio(piece)):
             formula = _without_open_ends(text[start : piece.start()])
             if re.search(r"\w", formula):
                 start = text.index(formula, start)
@@ -141,7 +144,7 @@ def _runs(text: str) -> list[_Run]:
 def _is_prose(piece: re.Match[str]) -> bool:
     """Returns whether a piece of a question is a word or a stop, which ends a formula."""
     text, start, end = piece[0], *piece.span()
-    if text[0] == WORD or text in '$.?"' or (text.isalpha() and text > "\u0400"):
+    if text[0] == WORD or text in '$.?"“”—' or _OTHER_SCRIPT.match(text):
         return True
     if not text.isalpha():
         return False
@@ -163,7 +166,7 @@ def _is_ratio(piece: re.Match[str]) -> bool:
 
 def _without_open_ends(formula: str) -> str:
     """Strips what belongs to the sentence, such as the bracket of an aside."""
-    formula = formula.strip(" '").rstrip(" (_=[")
+    formula = formula.lstrip(" '!").rstrip(" '(_=[/-")
     extra = len(re.findall(r"[(\[]", formula)) - len(re.findall(r"[)\]]", formula))
     if extra > 0:
         return formula.removeprefix("(").strip()

@@ -14,6 +14,7 @@ from xdapo.judge.math.units import is_meaningful, is_measure, standard_spelling
 
 NEAR = 200  # characters around an answer that can qualify it, or in a sentence that repeats it
 
+_SAME_BREATH = 30  # characters after an answer within which "that" can only mean it
 _CLOSING = "$.*\\)] \n"  # all that follows most answers
 _TEXT = re.compile(r"\\(?:text\w{0,2}|mathrm|mbox)\{([^{}]*)\}")
 _MARKUP = re.compile(r"\\(?:q?quad|left\b|right\b|[$()\[\] ,;!])|\$|\*\*")
@@ -30,13 +31,15 @@ _NAMED = re.compile(r"[A-Za-z](?:_\S+)? ?= ?")
 
 _PERHAPS = r"(?:maybe|perhaps|possibly|probably)"
 _ALTERNATIVE = re.compile(
-    r"(?P<unit>(?: ?[%°]| ?[A-Za-z]+\b){0,2}?)[\s,;.?(\u2013\u2014-]{0,8}\b(?i:"
+    r"(?P<unit>(?: ?[%°]| ?[A-Za-z]+\b){0,2}?)[\s,;.?(\u2013\u2014-]{0,8}\b(?i:(?:hm+,? |wait,? )?"
     r"(?:(?:or|but|(?:al)?though|however|alternatively),? )?(?:(?:it|the answer) )?"
     r"(?:could|might|may) (?:also |well |instead )?be"
     rf"|(?:or|alternatively)(?:,? (?:{_PERHAPS}|else|rather|even|is it|it is|it's))*"
     rf"|(?:but )?{_PERHAPS}(?: it is| it's)?)(?![A-Za-z])[,:]?\s*"
 )
-_NEXT_IN_LIST = re.compile(r"(?P<unit>) ?(?:[,;]|,? and) (?=-?\d[\d./]* ?(?:\.?$|\.\s|\n|, ?-?\d))")
+_NEXT_IN_LIST = re.compile(
+    r"(?P<unit>) ?(?:[,;/]|,? and) (?=-?\d[\d./]* ?(?:\.?$|\.\s|\n|, ?-?\d))"
+)
 _OPEN_ENDED = re.compile(r"(?:more|less|fewer|higher|lower|something else|not)(?= ?(?:[.!?\n]|$))")
 _EARLIER_GUESS = re.compile(
     r"(?:^|[A-Za-z]{2},?|[:.\n]) ?(?:(?P<name>[a-z]) ?= ?)?(?<![\w.])"
@@ -57,7 +60,9 @@ _IS_WRONG = (
     r"|(?: isn't| wasn't| can't be| cannot be| (?:doesn't|does not) (?:seem|look))"
     r" (?:quite )?(?:right|correct|the (?:\w+ )?answer))\b(?! (?:to|if|for|when)\b|\?)"
 )
-_SECOND_THOUGHT = r"(?:wait|hm+|oops|actually|sorry|no|hold on|on second thoughts?|correction)"
+_SECOND_THOUGHT = (
+    r"(?:wait|hm+|oops|actually|sorry|no|hold on|on second thoughts?|on reflection|correction)"
+)
 _OPENING = rf"(?:{_SECOND_THOUGHT}|so|thus|hence|therefore|but|however|then|and|yes)[,:!]? "
 _CLAUSE_START = r"(?:^|(?<=[.,;!?\n(\u2014])) ?"
 # What the text after an answer can say of it. The last remark stands.
@@ -66,7 +71,7 @@ _REMARK = re.compile(
     rf"(?P<restates>{_CLAUSE_START}(?:(?:{_OPENING}){{0,3}}(?:I think )?"
     r"(?:the|my) (?:\w+ )?answer (?:is|should be|must be)"
     rf"|(?:but )?(?:{_SECOND_THOUGHT}[,:!.]? ){{1,3}}(?:it is|it's|it should be|I meant?|make that)"
-    r"|correction:|it should (?:actually )?be|I meant)(?: actually| really)?:?\s{1,3}"
+    r"|correction:|no,|it should (?:actually )?be|I meant)(?: actually| really)?:?\s{1,3}"
     r"(?=[-\d\\(]|[a-z]\b))"
     rf"|(?P<denies>\b(?:(?:this|that|my|our|the) (?:(?:above|previous|boxed|final) )?"
     rf"(?:answer|box)(?: above)?|(?:this|that|my) result|the above){_IS_WRONG}"
@@ -77,7 +82,7 @@ _REMARK = re.compile(
     r"(?:answer|box))(?= ?(?:[.,;:!\n]|$))|\bnever ?mind\b"
     r"|\b(?:wait|actually|oops)[,.!]{0,3} no ?(?=[.,;:!\n\u2014]|$)|\bno,? wait\b)"
     rf"|(?P<may_deny>(?:^|\b(?:that|this|it|which)){_IS_WRONG})"
-    rf"|(?<![\w./])(?P<value>-?\d[\d./]{{0,20}}+){_IS_WRONG}"
+    rf"|(?<![\w./])(?P<value>-?\d[\d./]{{0,20}}+|[A-J]){_IS_WRONG}"
     r"|\banswer (?:is not|isn't) (?P<not_value>-?\d[\d/]{0,20}+(?:\.\d+)?)"
     r"|(?P<confirms>\b(?:that|this|it|I|answer|result)(?: is|'s| was)"
     r"(?: indeed| actually| still)? (?:right|correct)\b(?!\?| that| to)"
@@ -137,9 +142,9 @@ def last_word(answer: str, after: str) -> str | None:
     if not after.strip(_CLOSING):
         return answer
     after, own = _prose(after), tidy(answer[:NEAR])
-    # Once other numbers have come up, a bare "that is wrong" may be about them.
-    numbers = (n for n in re.finditer(r"\d+(?:\.\d+)?|\b[B-H]\b", after) if n[0] != own)
-    first_other = next((number.start() for number in numbers), len(after))
+    # Further on, or once other values have come up, a bare "that is wrong" may be about them.
+    numbers = (n for n in re.finditer(r"\d+(?:\.\d+)?|\b[A-H]\b", after) if n[0] != own)
+    first_other = min(next((number.start() for number in numbers), len(after)), _SAME_BREATH)
     is_withdrawn, restated = False, None
     for remark in _REMARK.finditer(after):
         clause = after[max(remark.start() - 80, 0) : remark.start()]

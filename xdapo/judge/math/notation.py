@@ -82,9 +82,10 @@ _REWRITES = [
         (r"\^? *\\prime *", "'"),
         (r"\^\{('+)\}", r"\1"),
         (rf"\\(?:mathring|r) *\{{ *{WORD}?A *\}}|\\overset\{{\\circ\}}\{{ *{WORD}?A *\}}", "Å"),
-        # A unit, as `2\mu m` and `2nm` need not be.
+        # A unit, as `2\mu m g` and `2nm` need not be.
         (rf"{WORD}?(?:\\(?:text)?mu|μ) *{WORD}(?=[A-Za-z])|{WORD}?μ(?=[A-Za-z])", f"{WORD}μ"),
         (r"(?<=[\d}] )\\mu ?(?=(?:[msAFCLV]|mol)\b(?! ?[A-Za-z\\]))", f"{WORD}μ"),
+        (r"(?<=\d)\\mu ?m$", f" {WORD}μm"),
         (r"(?<=[\d.]\d )(?=nm$)", WORD),
         (rf"(?<=[\d}}]) ++({WORD}?[kM])? *\\Omega\b", r" \1Ω"),
         (r"<=", "≤"),
