@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,6 +38,11 @@ def read(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@cache
+def problem(gold, question=None):
+    return Problem("", [{"role": "user", "content": question}] if question else [], gold)
+
+
 async def score(pairs):
     """As training does, with a task for each response. Returns each rollout's `correct`.
 
@@ -47,10 +53,7 @@ async def score(pairs):
     decoder = SimpleNamespace(last_turn=lambda rollout: pairs[rollout.seed][1], turns=lambda *_: [])
     scorer = Scorer(judger, config, decoder)
     rollouts = [Rollout(index, 1.0, finish=FinishReason.STOP) for index in range(len(pairs))]
-    problems = [
-        Problem("", [{"role": "user", "content": text} for text in question if text], gold)
-        for gold, _, *question in pairs
-    ]
+    problems = [problem(gold, *question) for gold, _, *question in pairs]
     for start in range(0, len(pairs), BATCH):
         batch = rollouts[start : start + BATCH]
         await asyncio.gather(*(scorer.score_response(problems[r.seed], r, 0) for r in batch))

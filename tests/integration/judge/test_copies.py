@@ -7,11 +7,9 @@ import os
 from pathlib import Path
 
 import pytest
-import pytest_asyncio
 from judging import asked, scored
 
 from xdapo import config as c
-from xdapo.judge.judgers import build_judger
 from xdapo.judge.protocol import Response
 from xdapo.types import Problem
 
@@ -71,6 +69,7 @@ CASES = {
         Q1) 3×4 - show your work :: 12 :: 12.0 :: 3 \times 4
         Évaluez “3 × 4” à la main. :: 12 :: 12.0 :: 3 \times 4
         Compute 3 × 4, or 0 if that is undefined. :: 12 :: 12.0 :: 3 \times 4
+        Quick! 3 × 4 /no_think :: 12 :: 12.0 :: 3 \times 4
         Problem 4: 6 + 7 * 8 = :: 62 :: 62.0 :: 6+7 \cdot 8
         计算：17×23。 :: 391 :: 391.0 :: 17 \times 23
         End with Answer: $Answer. Compute $17 \times 23$. It costs \$5. :: 391 :: 391.0 :: 17 \times 23
@@ -113,13 +112,6 @@ CASES = {
 }
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def judger():
-    judger = build_judger(c.MathJudger(workers=1, timeout_s=60))
-    yield judger
-    await judger.close()
 
 
 async def is_right(judger, response, problem):

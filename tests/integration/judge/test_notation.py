@@ -3,10 +3,7 @@
 # ruff: noqa: E501, RUF001
 
 import pytest
-import pytest_asyncio
 
-from xdapo import config as c
-from xdapo.judge.judgers import build_judger
 from xdapo.types import Problem
 
 # A line is `gold :: right answers :: wrong answers`, with `;;` between answers.
@@ -212,13 +209,6 @@ CASES = {
 
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def judger():
-    judger = build_judger(c.MathJudger(workers=1, timeout_s=60))
-    yield judger
-    await judger.close()
 
 
 @pytest.mark.parametrize("kind", CASES)

@@ -16,8 +16,9 @@ from xdapo.judge.math.structure import NAME, join_thousands
 SIGN = "[=<>≤≥≠≈]"
 
 _DELIMITER = re.compile(
-    r"(?<!\\)\\[()\[\]]|\\(?:begin|end)\{(?:align|aligned|split|equation|gather|eqnarray)\*?\}|`|\n\s*\n"
-    r"|(?<=[\w)!]) *\n *(?=\w|\([A-Ea-e]\))|(?<![\w)}])\*\*(?=\S)|(?<=\S)\*\*(?![\w(-])"
+    r"(?<!\\)\\[()\[\]]|\\(?:begin|end)\{(?:align|aligned|split|equation|gather|eqnarray)\*?\}"
+    r"|`|\n\s*\n|/(?:no_)?think\b|(?<=[\w)!]) *\n *(?=\w|\([A-Ea-e]\))"
+    r"|(?<![\w)}])\*\*(?=\S)|(?<=\S)\*\*(?![\w(-])"
 )
 _OPERAND_END = r"(?<=[\d)}!a-z])"
 # In order, on the normalised question.

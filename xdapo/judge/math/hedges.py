@@ -31,11 +31,12 @@ _NAMED = re.compile(r"[A-Za-z](?:_\S+)? ?= ?")
 
 _PERHAPS = r"(?:maybe|perhaps|possibly|probably)"
 _ALTERNATIVE = re.compile(
-    r"(?P<unit>(?: ?[%°]| ?[A-Za-z]+\b){0,2}?)[\s,;.?(\u2013\u2014-]{0,8}\b(?i:(?:hm+,? |wait,? )?"
+    r"(?P<unit>(?: ?[%°]| ?[A-Za-z]+\b){0,2}?)[\s,;.?(\u2013\u2014-]{0,8}\b"
+    r"(?i:(?:hm+,? |wait,? )?(?:"
     r"(?:(?:or|but|(?:al)?though|however|alternatively),? )?(?:(?:it|the answer) )?"
     r"(?:could|might|may) (?:also |well |instead )?be"
     rf"|(?:or|alternatively)(?:,? (?:{_PERHAPS}|else|rather|even|is it|it is|it's))*"
-    rf"|(?:but )?{_PERHAPS}(?: it is| it's)?)(?![A-Za-z])[,:]?\s*"
+    rf"|(?:but )?{_PERHAPS}(?: it is| it's)?))(?![A-Za-z])[,:]?\s*"
 )
 _NEXT_IN_LIST = re.compile(
     r"(?P<unit>) ?(?:[,;/]|,? and) (?=-?\d[\d./]* ?(?:\.?$|\.\s|\n|, ?-?\d))"
@@ -207,7 +208,7 @@ def _is_rival(value: _Value, answer: str, unit: list[str]) -> bool:
         return one.isalpha() and one.lower() != other.lower() and not value.words
     if "=" in other or not re.search(r"\w", other) or other == f"{one}!":
         return False
-    low, high = sorted(abs(plain_number(text) or 0) for text in (one, other))
+    low, high = sorted(Fraction(plain_number(text.lstrip("-")) or 0) for text in (one, other))
     if {"%", "percent"} & {*unit, *value.words} and 100 * low == high != 0:
         return False
     is_too_close = not unit and len(value.words) == 1 and 2 * high < 3 * low  # to be another unit

@@ -45,17 +45,18 @@ class MathJudger(TextJudger):
 
     async def judge(self, response: str, problem: Problem) -> Verdict:
         gold, extract = tidy(problem.answer), self._config.extract
-        question = _question(problem)
         answer = correct = None
         try:
             if len(response) > _MAX_INLINE_CHARACTERS:
-                answer, correct = await self._pool.judge(response, gold, extract, question)
+                answer, correct = await self._pool.judge(
+                    response, gold, extract, _question(problem)
+                )
             else:
                 answer = read_answer(response, extract)
                 correct = compare_plainly(answer, gold)
-                may_be_copy = correct and question and not is_surely_worked_out(answer, gold)
-                if correct is None or may_be_copy:
-                    _, correct = await self._pool.judge(answer, gold, question=question)
+                may_be_copy = correct and not is_surely_worked_out(answer, gold)
+                if correct is None or (may_be_copy and problem.messages):
+                    _, correct = await self._pool.judge(answer, gold, question=_question(problem))
         except (TimeoutError, MemoryError):
             if self._config.too_hard == "error":
                 raise
