@@ -103,18 +103,17 @@ def test_a_combination_that_cannot_work_is_refused_by_name_before_any_weights_lo
     assert re.search(cause, capsys.readouterr().err.splitlines()[-1])
 
 
-EXAMPLES = re.findall(
-    r"```python\n(.*?)```", (CONFIGS.parent / "docs/extending.md").read_text(), re.DOTALL
-)
+PAGES = [CONFIGS.parent / f"docs/{name}.md" for name in ("extending", "environments", "agents")]
+EXAMPLES = re.findall(r"```python\n(.*?)```", "".join(map(Path.read_text, PAGES)), re.DOTALL)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda code: re.findall(r"def (\w+)", code)[0])
-def test_each_example_of_the_docs_is_called_in_a_run(example, project):
+def test_each_example_of_the_docs_is_called_in_a_run(example, project, monkeypatch, capsys):
     name = re.findall(r"def (\w+)", example)[0]
-    spy = "\\1    open('called', 'w').close()\n"
+    spy = "\\1\\2    open('called', 'w').close()\n"
     room = "experiment = experiment.replace(sampler=c.Sampler(prompts=4, max_tokens=96))\n"
     Path("tiny.py").write_text(
-        CONFIG + room + re.sub(f'(def {name}.*\n(?: +""".*\n)?)', spy, example)
+        CONFIG + room + re.sub(f'(( *)def {name}.*\n(?: +""".*\n)?)', spy, example)
     )
     overrides = [
         "steps=1",
@@ -122,5 +121,8 @@ def test_each_example_of_the_docs_is_called_in_a_run(example, project):
         "data.max_prompt_tokens=500",
         "trainer.pack_tokens=999",
     ]
-    assert train(*overrides, "model.config_overrides.max_position_embeddings=999") == 0
+    if "class Guess" in example:
+        monkeypatch.delenv("DATA_PATH")
+    status = train(*overrides, "model.config_overrides.max_position_embeddings=999")
+    assert status == 0 or "made no update" in capsys.readouterr().err  # it earns no reward
     assert Path("called").exists() or "c.Tools" in example  # a random model calls no tool

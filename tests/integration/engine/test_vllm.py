@@ -13,7 +13,7 @@ import torch
 from generation import request
 from launcher import LAUNCH, actor_logs, checked_steps, launch, outside_addresses, traced
 from paths import HELPERS
-from project import judge_with
+from project import AGENT, CONFIG, judge_with, lines
 from tiny import EOS, make_model, make_tokenizer, save_model
 from vllm_engine import LONG_PROMPT, ON_GPU, SHAPE, TEMPERATURE, gap, load, own_engine, run
 
@@ -229,6 +229,17 @@ def test_a_run_keeps_vllm_in_step_with_the_trainer_and_makes_no_outside_call(
     assert [row["engine/restarts"] for row in steps] == [0] * (5 if resumes else 3)
     assert max(row["mismatch/abs_mean"] for row in steps) > 1e-2  # so a skipped load would show
     assert Path("runs/tiny/hf/final/model.safetensors").exists()
+
+
+def test_the_official_client_trains_through_vllm(project):
+    Path("tiny.py").write_text(CONFIG + AGENT.replace("api_key, level", "api_key, level=1"))
+    options = ["engine=vllm", "resources.device=auto", "model.dtype=float32", "evaluator=none"]
+    with launch([*LAUNCH, *options, "engine.memory_fraction=0.3"]) as run:
+        assert run.finish() == 0, run.output + actor_logs()
+    trained = [sample for sample in lines("samples/step-*") if sample["fate"] == "trained"]
+    used = sum(sample["parts"]["used"] for sample in trained)
+    assert checked_steps(tolerance=1e-3)[-1]["tokens/trained"] == used
+    assert {sample["turns"] for sample in trained} == {4}
 
 
 def test_vllm_reads_an_export_as_the_model_that_was_trained(model_dir, tmp_path):
