@@ -16,23 +16,16 @@ from pathlib import Path
 import xdapo
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "calculator.py"
-WORDINGS = {
-    "+": [
-        "Increase {a} by {b}.",
-        "A library owns {a} books and buys {b} new ones. What is the total?",
-        "One field gave {a} melons and the other gave {b}. How many melons altogether?",
-    ],
-    "-": [
-        "Reduce {a} by {b}.",
-        "Sara saved {a} euros and spent {b}. How much money is left?",
-        "A warehouse stores {a} crates and ships {b} away. How many crates remain?",
-    ],
-    "*": [
-        "Calculate {a} multiplied by {b}.",
-        "A machine makes {a} screws a day. How many does it make in {b} days?",
-        "We packed {a} bags with {b} beads per bag. How many beads did we pack?",
-    ],
-}
+WORDINGS = [
+    "Evaluate {}.",
+    "Do you know what {} comes to?",
+    "The invoice total is {}. How much is that?",
+    "hey whats {}",
+    "Give me {} as a single number.",
+    "While doing my taxes I got stuck on {}.",
+    "Exercise: determine {}.",
+    "If I take {}, what number do I get?",
+]
 
 
 def main():

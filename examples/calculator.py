@@ -25,52 +25,31 @@ WORKED_EXAMPLE = [
     {"role": "user", "content": "Result: 251"},
     {"role": "assistant", "content": "The answer is 251."},
 ]
-TRAINING = {
-    "+": [
-        "What is {a} plus {b}?",
-        "Add {a} and {b}.",
-        "A shop has {a} pens and gets {b} more. How many does it have now?",
-        "Mia read {a} pages and then {b} pages. How many pages did she read in all?",
-        "There are {a} ants in a nest, and {b} join them. How many are there now?",
-    ],
-    "-": [
-        "What is {a} minus {b}?",
-        "Take {a} and subtract {b}.",
-        "A farm has {a} eggs and sells {b}. How many are left?",
-        "Tom had {a} coins and lost {b} of them. How many does he still have?",
-        "A rope is {a} cm long, and {b} cm are cut off. How long is it now?",
-        "Of {a} birds, {b} fly away. How many stay?",
-    ],
-    "*": [
-        "What is {a} times {b}?",
-        "Multiply {a} by {b}.",
-        "There are {a} boxes with {b} nails in each. How many nails are there?",
-        "A ticket costs {a} dollars. What do {b} tickets cost?",
-        "Each of {a} trees has {b} apples. How many apples is that?",
-    ],
-}
-EVALUATION = {
-    "+": [
-        "Find the sum of {a} and {b}.",
-        "A train carries {a} people, and another {b} get on. How many are on board?",
-    ],
-    "-": [
-        "Work out the difference between {a} and {b}.",
-        "A tank holds {a} litres, and {b} leak out. How many litres remain?",
-    ],
-    "*": [
-        "Give the product of {a} and {b}.",
-        "A hall has {a} rows of {b} seats each. How many seats does it have?",
-    ],
-}
+SPELLINGS = {"+": ["+", "plus"], "-": ["-", "minus"], "*": ["*", "times"]}
+TRAINING = [
+    "What is {}?",
+    "Compute {}.",
+    "I need to know {}. Can you help?",
+    "Please tell me the value of {}.",
+    "My homework asks for {}. What do I write?",
+    "{} equals what?",
+    "Solve this: {}",
+    "For the budget, find {}.",
+]
+EVALUATION = [
+    "How much is {}?",
+    "Work out {} for me, please.",
+    "Our teacher wrote {} on the board. Give the result.",
+    "Quick question: {}?",
+]
 
 
-def make_rows(wordings: dict[str, list[str]], count: int, seed: int = 0) -> list[dict]:
+def make_rows(wordings: list[str], count: int, seed: int = 0) -> list[dict]:
     """Returns the same rows at every launch, which a resume needs."""
     rng, rows = random.Random(seed), []
     for _ in range(count):
-        sign, a, b = rng.choice(list(wordings)), rng.randint(1000, 9999), rng.randint(100, 999)
-        question = rng.choice(wordings[sign]).format(a=a, b=b)
+        sign, a, b = rng.choice("+-*"), rng.randint(1000, 9999), rng.randint(100, 999)
+        question = rng.choice(wordings).format(f"{a} {rng.choice(SPELLINGS[sign])} {b}")
         rows.append({"question": question, "answer": OPERATORS[sign](a, b)})
     return rows
 
@@ -93,7 +72,7 @@ class Calculator:
 
 experiment = c.Experiment(
     name="calculator",
-    steps=7,
+    steps=6,
     model=c.Model(path="HuggingFaceTB/SmolLM2-135M-Instruct"),
     data=c.Data(
         train=make_rows(TRAINING, 600),
@@ -102,9 +81,10 @@ experiment = c.Experiment(
     ),
     agent=c.Environment(factory=Calculator, max_turns=2),
     judger=None,
+    # Soon most groups are all right, and a filter would search ever longer for others.
+    filter=None,
     schedule=c.Synchronous(),
-    filter=c.DynamicSampling(max_batches=3, on_exhausted="train"),
-    sampler=c.Sampler(prompts=8, samples=8, max_tokens=56, temperature=0.9),
+    sampler=c.Sampler(prompts=12, samples=8, max_tokens=56),
     trainer=c.Trainer(
         lr=2e-5, lr_schedule="linear", pack_tokens=2048, activation_checkpointing=False
     ),

@@ -80,7 +80,9 @@ def play(base_url, api_key, level):
     return Verdict(float(won), won, {"used": used})
 
 experiment = experiment.replace(
-    agent=c.Agent(function=play), judger=None, sampler=c.Sampler(prompts=4, samples=6, max_tokens=40)
+    agent=c.Agent(function=play),
+    judger=None,
+    sampler=c.Sampler(prompts=4, samples=6, max_tokens=40),
 )
 """
 FATES = ("trained", "filtered", "expired", "failed")
