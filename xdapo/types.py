@@ -28,6 +28,18 @@ class Problem:
     parsed_columns: Mapping[str, Any] = field(default_factory=dict)
     ground_truth: Any = None  # the answer as verl would pass it, which need not be text
     is_chat: bool = True  # False where TRL would see plain text
+    answers: tuple[str, ...] = ()  # the items, where `answer` lists several right ones
+
+    @property
+    def question(self) -> str:
+        """The user's last message, or "" for an episode that has none."""
+        return next((m["content"] for m in reversed(self.messages) if m["role"] == "user"), "")
+
+    @property
+    def started_turn(self) -> str:
+        """The start of the assistant's turn, if the prompt holds one for a response to continue."""
+        is_started = self.messages and self.messages[-1]["role"] == "assistant"
+        return self.messages[-1]["content"] if is_started else ""
 
 
 @dataclass(frozen=True)

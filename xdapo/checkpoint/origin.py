@@ -13,6 +13,8 @@ from xdapo.checkpoint.journal import Journal
 from xdapo.config import Experiment
 from xdapo.types import Problem
 
+READING = 2  # counts the corrections that change what a data file gives; docs/resume.md lists them
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -22,12 +24,18 @@ class Origin:
     model_path: str | None  # the weights of step 0; None until the run has a step
     uses_adapter_tokenizer: bool  # earlier releases took the base model's
     run: Path | None = None  # the folder that this was read from
+    reading: int = READING  # how its data is read
+
+    @property
+    def has_legacy_reading(self) -> bool:
+        return self.reading < READING
 
     def as_record(self) -> Record:
         return {
             "time": self.time.isoformat() if self.time else None,
             "model_path": self.model_path,
             "uses_adapter_tokenizer": self.uses_adapter_tokenizer,
+            "reading": self.reading,
         }
 
 
@@ -36,6 +44,7 @@ def find_origin(experiment: Experiment) -> Origin:
     origin = read_origin(RunFolder(experiment).path)
     if not origin and (checkpoint := experiment.checkpoint.start_from):
         origin = read_origin(Path(checkpoint).expanduser().absolute().parent.parent)
+        origin = origin and replace(origin, reading=READING)  # a fork is a new run
     origin = origin or Origin(datetime.now(), None, uses_adapter_tokenizer=True)
     if origin.model_path is None:
         return replace(origin, model_path=experiment.model.path)
@@ -54,12 +63,13 @@ def read_origin(run: Path) -> Origin | None:
         return None
     has_steps = checkpoint_steps(run) or max(Journal(run / "journal").steps(), default=0) > 1
     if not (origin := stored.get("origin")):
-        return Origin(None, model_path, False, run) if has_steps else None
+        return Origin(None, model_path, False, run, reading=1) if has_steps else None
     return Origin(
         time=datetime.fromisoformat(origin["time"]) if origin["time"] else None,
         model_path=origin["model_path"] if has_steps else None,
         uses_adapter_tokenizer=origin["uses_adapter_tokenizer"],
         run=run,
+        reading=origin.get("reading", 1) if has_steps else READING,
     )
 
 

@@ -18,6 +18,7 @@ from xdapo.resources.spec import RuntimeSpec
 Report = dict[str, Any]
 
 _LABELS = {
+    "empty": "dropped: rows with no question or answer",
     "distinct": "distinct problems",
     "conflicts": "dropped: conflicting answers",
     "beyond_limit": "dropped: beyond data.limit",
@@ -84,7 +85,7 @@ def _source(loaded: LoadedSource, use: str, near: set[str], ids_without_format: 
     return {
         "source": loaded.source.name,
         "use": use,
-        "question_columns": list(dict.fromkeys(name for name, _ in loaded.columns)),
+        "question_columns": list(dict.fromkeys(name for name, _ in loaded.columns if name)),
         "answer_columns": list(dict.fromkeys(name for _, name in loaded.columns if name)),
         **asdict(loaded.counts),
         "problems": len(ids),

@@ -1,28 +1,31 @@
 """print a source's problems as training reads them"""
 
+import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from xdapo.checkpoint.origin import find_origin
 from xdapo.cli.common import print_line, until_the_reader_leaves
 from xdapo.config import Data, Source
 from xdapo.config.loading import load_experiment
 from xdapo.config.messages import explain
-from xdapo.data.problems import read_problems
+from xdapo.data.problems import ReadOptions, read_problems
 from xdapo.errors import InputError
 
 _FLAGS = {  # each is the field of `Source` with that name
     "question_column": "the column that holds the question; a.b is b within a",
     "answer_column": "the column that holds the gold answer",
-    "split": "of a folder, a hub name, or a JSON object with several lists",
+    "split": "of a folder, a hub name, a workbook, or a JSON object with several lists",
     "subset": "of a folder or a hub name",
     "encoding": "of a text file that is not UTF-8, such as cp1252",
 }
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", help="JSONL, JSON, parquet, CSV or TSV; a folder, glob or hub name")
+    parser.add_argument("file", help="a data file, a folder, a glob or a hub name")
     parser.add_argument("--config", type=Path, help="use its data settings, and add the prompt")
     for name, meaning in _FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", metavar="NAME", help=meaning)
@@ -39,7 +42,9 @@ def run(arguments: Namespace) -> None:
     experiment = load_experiment(arguments.config) if arguments.config else None
     data = experiment.data if experiment else Data()
     source, held_out = _source(arguments, data)
-    problems = read_problems(source, data, held_out=held_out)
+    options = ReadOptions(is_legacy=bool(experiment and find_origin(experiment).has_legacy_reading))
+    with redirect_stdout(sys.stderr):  # what `data.prompt` prints is not a result
+        problems = read_problems(source, data, held_out=held_out, options=options)
     renderer = None
     if experiment:
         from xdapo.data.prompts import Renderer
@@ -51,6 +56,7 @@ def run(arguments: Namespace) -> None:
             data,
             find_model(experiment.model).tokenizer,
             environment.instructions if environment else None,
+            is_legacy=options.is_legacy,
         )
         problems = renderer.tokenize(problems, source.name)
     with until_the_reader_leaves():
@@ -63,9 +69,12 @@ def run(arguments: Namespace) -> None:
 def _source(arguments: Namespace, data: Data) -> tuple[Source, bool]:
     """Returns the source to read, with the flags applied, and whether it is for evaluation."""
     flags = {name: getattr(arguments, name) for name in (*_FLAGS, "require_answer")}
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if "question_column" in flags:
+        flags["prompt"] = None
     try:
         source, held_out = _source_in_config(arguments.file, data)
-        return source.replace(**{k: v for k, v in flags.items() if v is not None}), held_out
+        return source.replace(**flags), held_out
     except ValidationError as error:
         raise InputError(explain(error)) from None
 

@@ -16,7 +16,7 @@ from xdapo.cli.common import until_the_reader_leaves
 from xdapo.config import MathJudger, Source
 from xdapo.config.loading import load_experiment
 from xdapo.data.files import naming_file_in_errors, read_rows
-from xdapo.data.golds import gold_text
+from xdapo.data.golds import read_golds
 from xdapo.data.rows import Row, RowError
 from xdapo.data.shapes import RowParser
 from xdapo.errors import InputError
@@ -118,7 +118,7 @@ def _read_cases(path: Path, judger: Judger) -> Iterator[tuple[str, Problem]]:
     source = Source(path, question_column="response", answer_column="gold")
     with naming_file_in_errors(str(path)):
         for number, row in read_rows(path, source, RowParser(source), with_repeats=True):
-            assert row is not None
+            assert isinstance(row, dict)
             try:
                 response, problem = _parse_case(number, row)
                 if not judger.accepts(problem):
@@ -136,8 +136,8 @@ def _parse_case(number: int, row: Row) -> tuple[str, Problem]:
     gold, response = row.pop(gold_column), row.pop(response_column)
     if not isinstance(response, str):
         raise RowError(f"the response must be text, not {response!r:.80}")
-    text = gold_text(gold)
-    return response, Problem(str(number), [], text, row, ground_truth=text)
+    text, answers = read_golds(gold)
+    return response, Problem(str(number), [], text, row, ground_truth=text, answers=answers)
 
 
 @lru_cache(maxsize=16)

@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
-from typing import Any, Literal, Self
+from inspect import iscoroutinefunction
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     InstanceOf,
@@ -16,8 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from xdapo.config.base import Section, Text
+from xdapo.config.base import Section, Text, is_function
 from xdapo.config.in_memory import InMemoryData, copy_data, is_table
+from xdapo.config.resuming import OnResume
 
 
 class ReadingSection(Section):
@@ -27,13 +29,18 @@ class ReadingSection(Section):
     """The column that holds the question; `a.b` is the field `b` within the column `a`. By default
     it is found by name. On `Data`, it applies to every source that does not set its own."""
 
+    prompt: Annotated[Callable[..., Any] | None, OnResume.LEARNING] = None
+    """`prompt(row)` returns a row's question, as text or messages, in place of a column. On `Data`,
+    it applies to every source that sets neither this nor `question_column`."""
+
     answer_column: Text | None = None
     """The column that holds the gold answer, named in the same way. By default it is found by
     name. On `Data`, it applies to every source that does not set its own."""
 
     require_answer: bool | None = None
-    """By default a row with no gold answer is refused; `False` admits it, for a judger of your
-    own. On `Data`, it applies to every source that does not set its own."""
+    """By default a row with no gold answer is dropped, and a file is refused if most are. `True`
+    refuses any such row, and `False` admits it, for a judger of your own. On `Data`, it applies to
+    every source that does not set its own."""
 
     encoding: Text | None = None
     """The encoding of text files with no byte-order mark, such as `"cp1252"`; by default UTF-8.
@@ -47,6 +54,22 @@ class ReadingSection(Section):
         except (LookupError, UnicodeError):
             raise ValueError(f"{name!r} is no text encoding") from None
         return name
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _plain_function(cls, value: Any) -> Any:
+        if value is not None and (not is_function(value) or iscoroutinefunction(value)):
+            raise ValueError(
+                "prompt is a plain function of a row, as in lambda row: row['task']. A column's "
+                "name goes in question_column, and fixed wording in data.template"
+            )
+        return value
+
+    @model_validator(mode="after")
+    def _one_way_to_ask(self) -> Self:
+        if self.prompt and self.question_column:
+            raise ValueError("question_column has no effect, since prompt gives the question")
+        return self
 
 
 class Source(ReadingSection):
@@ -63,7 +86,7 @@ class Source(ReadingSection):
 
     split: Text | None = None
     """The split to read, of a folder, a glob, a hub name, a `DatasetDict`, or a JSON object with
-    several lists."""
+    several lists; of a workbook, the sheet."""
 
     subset: Text | None = None
     """The subset to read, of a hub name; of a folder or a glob, the subfolder."""
@@ -111,6 +134,10 @@ class Data(ReadingSection):
     limit: PositiveInt | None = None
     """Takes only the first so many problems of each training source."""
 
+    dedupe: bool = True
+    """Merges the rows that have one question, and drops them if their answers disagree. With
+    `False` every row is a problem, as where rows differ only in a seed."""
+
     max_prompt_tokens: PositiveInt = 2048
     """Longer prompts are dropped. Together with `sampler.max_tokens` it must fit the model's
     context and `trainer.pack_tokens`."""
@@ -149,6 +176,8 @@ class Data(ReadingSection):
         if isinstance(source, str):
             source = Source(source)
         unset = [name for name in ReadingSection.model_fields if getattr(source, name) is None]
+        if source.prompt or source.question_column:
+            unset = [name for name in unset if name not in ("prompt", "question_column")]
         return source.replace(**{name: getattr(self, name) for name in unset})
 
     @field_validator("train", "eval", mode="before")
@@ -198,7 +227,13 @@ def _is_list_of_rows(items: list[Any] | tuple[Any, ...]) -> bool:
 
 def _has_source_keys(fields: Mapping[Any, Any]) -> bool:
     """Returns whether each key is a field of `Source`, or nearly: a misspelt one gets its error."""
-    return all(get_close_matches(str(key), Source.model_fields, cutoff=0.75) for key in fields)
+    names = Source.model_fields.keys() - {
+        "prompt"
+    }  # which is a column too, unless it is a function
+    return all(
+        get_close_matches(str(key), names, cutoff=0.75) or (key == "prompt" and callable(value))
+        for key, value in fields.items()
+    )
 
 
 def _as_source(item: Any) -> str | Source:

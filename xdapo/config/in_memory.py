@@ -18,7 +18,7 @@ from uuid import UUID
 import numpy as np
 
 if TYPE_CHECKING:
-    from datasets import Dataset  # type: ignore[import-untyped, unused-ignore]
+    from datasets import Dataset
     from pandas import DataFrame  # type: ignore[import-untyped, unused-ignore]
 
 # What a JSON or parquet file can hold. These are immutable, and print the same in every process,

@@ -8,15 +8,26 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import NamedTuple
 
 from xdapo import config as c
 from xdapo.config.judging import JudgerSection
 from xdapo.data.golds import same_gold
-from xdapo.data.problems import DEMO, LoadedSource, read_source
+from xdapo.data.problems import (
+    DEMO,
+    IF_ROWS_DIFFER,
+    LoadedSource,
+    ReadOptions,
+    format_independent,
+    question_id,
+    read_source,
+    row_key,
+)
 from xdapo.data.prompts import Renderer
 from xdapo.data.sampler import MixturePart
 from xdapo.errors import InputError
@@ -51,6 +62,11 @@ class Corpus:
         return _distinct(self.eval_sets.values())
 
     @property
+    def lacks_golds(self) -> bool:
+        """Whether any problem has no gold answer."""
+        return not all(problem.answer for problem in self.train + self.held_out)
+
+    @property
     def mixture(self) -> list[MixturePart]:
         """The size and mixture weight of each part of `train`. Without weights it is one part."""
         weighted = [
@@ -67,7 +83,7 @@ class Corpus:
         mixture = [(part.size, str(part.exact_weight / total)) for part in self.mixture]
         digest = hashlib.sha256(str(mixture).encode())
         for problem in self.train:
-            columns = _format_independent(problem.columns)
+            columns = format_independent(problem.columns)
             learnt = [problem.id, problem.prompt.tolist(), problem.answer, columns]
             digest.update(json.dumps(learnt, sort_keys=True).encode())
         return digest.hexdigest()
@@ -92,8 +108,14 @@ def evaluation_sources(experiment: c.Experiment) -> dict[str, list[c.Source]]:
     }
 
 
-def read_sources(experiment: c.Experiment, trains: bool) -> LoadedSources:
-    """Reads a run's sources. Unless it `trains`, training data is read only to hold a slice out."""
+def read_sources(
+    experiment: c.Experiment, trains: bool, *, are_episodes: bool = False, is_legacy: bool = False
+) -> LoadedSources:
+    """Reads a run's sources. Unless it `trains`, training data is read only to hold a slice out.
+
+    `ReadOptions` describes the keywords.
+    """
+    options = ReadOptions(are_episodes, is_legacy)
     data, eval_sources = experiment.data, evaluation_sources(experiment)
     if data.eval and not experiment.evaluator:
         log.warning("the evaluator is off, so %s is not used", _names(data.sources("eval")))
@@ -102,14 +124,24 @@ def read_sources(experiment: c.Experiment, trains: bool) -> LoadedSources:
         if data.train is None:
             advice = "" if trains else ", or EVAL_DATA_PATH"
             raise InputError(f"no training data: set DATA_PATH or data.train{advice}")
-        training = [read_source(source, data, held_out=False) for source in data.sources("train")]
+        training = _read_pool(data.sources("train"), data, options, held_out=False)
     by_eval_set = {
-        name: [read_source(source, data, held_out=True) for source in sources]
+        name: _read_pool(sources, data, options, held_out=True)
         for name, sources in eval_sources.items()
     }
-    for pooled in (training, *by_eval_set.values()):
-        _deduplicate(pooled)
     return LoadedSources(training, by_eval_set)
+
+
+def _read_pool(
+    sources: list[c.Source], data: c.Data, options: ReadOptions, held_out: bool
+) -> list[LoadedSource]:
+    copies: Counter[str] = Counter()
+    pool = [
+        read_source(source, data, held_out=held_out, options=options, copies=copies)
+        for source in sources
+    ]
+    _deduplicate(pool)
+    return pool
 
 
 def make_corpus(
@@ -154,7 +186,14 @@ def hold_out(problems: list[Problem], most: int) -> list[Problem]:
             "one problem is too few to hold some out: set EVAL_DATA_PATH or evaluator=none"
         )
     count = max(1, min(most, len(problems) // 5))
-    return sorted(problems, key=lambda problem: problem.id)[:count]
+    # Rows that were not merged can share a question, and then go to one side together.
+    chosen: list[Problem] = []
+    for _, group in groupby(sorted(problems, key=lambda problem: problem.id), question_id):
+        if len(chosen) + len(siblings := list(group)) <= count:
+            chosen += siblings
+    if len(chosen) >= count / 2:
+        return chosen
+    return sorted(problems, key=lambda problem: problem.id.rpartition("-")[2])[:count]
 
 
 def _deduplicate(sources: list[LoadedSource]) -> None:
@@ -176,7 +215,8 @@ def _deduplicate(sources: list[LoadedSource]) -> None:
         earlier |= {problem.id for problem in loaded.problems}
     if sources and not earlier:
         raise InputError(
-            f"{_names([loaded.source for loaded in sources])} disagree on every answer"
+            f"{_names([loaded.source for loaded in sources])} disagree on every answer. "
+            f"{IF_ROWS_DIFFER}"
         )
 
 
@@ -187,6 +227,8 @@ def _drop_unreadable_golds(
     problems = loaded.problems
     goldless = {p.id for p in problems if p.id in loaded.goldless and judger.needs_gold(p.columns)}
     refused = [p for p in problems if p.id in goldless or not accepts(p)]
+    if loaded.options.are_episodes:  # the caller asks `Corpus.lacks_golds`
+        refused = [problem for problem in refused if problem.answer]
     if not refused:
         return
     notice = (
@@ -206,6 +248,8 @@ def _drop_from_training(
 ) -> None:
     """Drops the evaluated problems from training, counted as the held-out slice or as overlap."""
     ids = {problem.id for problem in held_out}
+    if not is_slice:
+        ids |= _unmerged_copies(_all_problems(training), held_out)
     for loaded in training:
         if is_slice:
             loaded.counts.held_out = loaded.drop(ids)
@@ -224,12 +268,32 @@ def _drop_from_training(
             )
 
 
+def _unmerged_copies(problems: list[Problem], held_out: list[Problem]) -> set[str]:
+    """Returns the ids of the problems that were not merged, and are evaluated under another id.
+
+    The question and the gold identify a problem, unless training has that question several times.
+    Then it takes the other columns too.
+    """
+    questions = set(map(question_id, held_out))
+    shared = [p for p in problems if p.question and "-" in p.id and question_id(p) in questions]
+    rows = {row_key(question_id(p), p.answer, p.columns) for p in held_out} if shared else set()
+    counts = Counter(map(question_id, shared))
+    golds = {(question_id(p), p.answer) for p in held_out}
+    return {
+        p.id
+        for p in shared
+        if row_key(question_id(p), p.answer, p.columns) in rows
+        or (counts[question_id(p)] == 1 and (question_id(p), p.answer) in golds)
+    }
+
+
 def _ids_without_answer_format(loaded: LoadedSource, renderer: Renderer) -> set[str]:
     """Returns the ids of the prompts that ask for no answer format, and warns of them."""
     ids = {
         problem.id
         for problem in loaded.problems
-        if not any(_FORMAT_REQUEST.search(message["content"]) for message in problem.messages)
+        if problem.question
+        and not any(_FORMAT_REQUEST.search(message["content"]) for message in problem.messages)
         and not _FORMAT_REQUEST.search(renderer.render(problem))  # the chat template may ask
     }
     if ids:
@@ -253,14 +317,3 @@ def _distinct(sets: Iterable[list[Problem]]) -> list[Problem]:
 
 def _names(sources: list[c.Source]) -> str:
     return ", ".join(source.name for source in sources)
-
-
-def _format_independent(value: Any) -> Any:
-    """Returns a value as text with no empty fields: CSV has only text, and parquet adds nulls."""
-    if isinstance(value, Mapping):
-        return {
-            str(k): _format_independent(v) for k, v in value.items() if v is not None and v != ""
-        }
-    if isinstance(value, list | tuple):
-        return [_format_independent(item) for item in value]
-    return str(value)

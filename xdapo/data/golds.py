@@ -1,6 +1,9 @@
 """Turns a row's gold answer into text, with its digits as they were written."""
 
+import json
+import math
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -18,12 +21,42 @@ _WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{2,}")
 _MOST_WORDS = 7  # of an answer that a response could repeat word for word
 # What databases, data frames and spreadsheets write for no value. "None" can be an answer.
 _NO_VALUE = re.compile(r"nan|NaN|NAN|NA|<NA>|\\N|(?i:null|#?n/a)")
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_LIST_AS_TEXT = re.compile(
+    rf"\[\s*+(?:(?:{_QUOTED.pattern})\s*+,?\s*+)++\]"
+)  # NumPy's has no commas
+_ESCAPE = re.compile(r"""\\(?:u(?![dD][89a-fA-F])([0-9a-fA-F]{4})|([\\'"]))""")
+
+
+class NoAnswerError(RowError):
+    """A row's gold answer is missing or empty."""
+
+
+def read_golds(value: Any) -> tuple[str, tuple[str, ...]]:
+    """Returns a gold answer's text. Of a list of several right answers, it also returns those."""
+    items = value if isinstance(value, list) else [value]
+    if isinstance(value, str) and _LIST_AS_TEXT.fullmatch(value.strip()):
+        # Not Python's parser: a list that was typed has single backslashes, as in ['\frac12'].
+        quoted = (item[1:-1] for item in _QUOTED.findall(value))
+        items = [_ESCAPE.sub(lambda code: code[2] or chr(int(code[1], 16)), q) for q in quoted]
+    golds = []
+    for item in items:
+        with suppress(NoAnswerError):
+            golds.append(gold_text(str(item) if isinstance(item, bool) else item))
+    if not golds:
+        raise NoAnswerError("the answer is empty")
+    if len(set(golds)) == 1:
+        return golds[0], ()
+    text = value.strip() if isinstance(value, str) else json.dumps(golds, ensure_ascii=False)
+    return text, tuple(golds)
 
 
 def gold_text(value: Any) -> str:
     """Returns a number or text as a gold answer. Of a GSM8K solution, that is what follows ####."""
     if isinstance(value, list) and len(value) == 1:
         [value] = value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        value = ""
     if isinstance(value, float):
         value = value.exact if isinstance(value, WrittenFloat) else Decimal(repr(value))
     if isinstance(value, Decimal) and value.is_finite() and abs(value.adjusted()) < 1000:
@@ -34,7 +67,7 @@ def gold_text(value: Any) -> str:
     if worked := _GSM8K_ANSWER.search(text.rpartition("\n")[2]):
         text = worked[1]
     if not text:
-        raise RowError("the answer is empty")
+        raise NoAnswerError("the answer is empty")
     return text
 
 

@@ -1,83 +1,56 @@
 """Fetches the files of one split of a data set on the Hugging Face hub, and no others.
 
-They are read like any other files. The `datasets` library would guess types, and make 25 of "025".
+`datasets` says which files those are. It does not parse them, since it would make 25 of "025".
 """
 
 import glob
 import logging
-from fnmatch import fnmatchcase
+import os
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
 
-from huggingface_hub import get_cached_repo_tree, snapshot_download
+from datasets import load_dataset_builder
+from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
+from datasets.utils.metadata import MetadataConfigs
+from huggingface_hub import DatasetCard, get_cached_repo_tree, snapshot_download
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     HfHubHTTPError,
     LocalEntryNotFoundError,
 )
-from huggingface_hub.repocard import metadata_load
 
 from xdapo.config import Source
-from xdapo.data.splits import (
-    Splits,
-    choose_split,
-    data_files,
-    default_splits,
-    in_subset,
-    splits_by_name,
-)
+from xdapo.data.splits import Splits, choose_split, data_files, in_subset, splits_by_name
 from xdapo.errors import InputError
 
-_CARD = "README.md"
+_NOT_CACHED = (LocalEntryNotFoundError, CachedRepoTreeNotFoundError)
 
 log = logging.getLogger(__name__)
 
 
-def fetch(source: Source, *, held_out: bool) -> tuple[Path, list[str]]:
+def fetch(source: Source, held_out: bool, is_legacy: bool) -> tuple[Path, list[str]]:
     """Returns the folder in the cache, and the files' names. Once fetched, they work offline."""
+    name = str(source.path)
     try:
-        folder, names = _fetch(source, default_splits(held_out=held_out))
+        # This also caches the list of files. Every repository has the second, if not the first.
+        folder = _download(name, ["README.md", ".gitattributes"])
+        listed = [file.path for file in get_cached_repo_tree(name, repo_type="dataset")]
+        chosen = _choose_files(source, folder, listed, held_out, is_legacy)
+        return _download(name, chosen), chosen
     except InputError:
         raise
     except Exception as error:
-        cause = _cause(error)
-        raise InputError(
-            f"no data file at {source.path}, and as a name on the hub it fails: {cause}"
-        ) from None
-    shown = f"{names[0]}, ..." if len(names) > 1 else names[0]
-    log.info("%s: from the hub, %s", source.name, shown)
-    return folder, names
-
-
-def _cause(error: BaseException) -> str:
-    """Returns, in one line, why the hub's client failed."""
-    if isinstance(error.__cause__, HfHubHTTPError):
-        # The hub answered with an error, and only then was the cache tried.
-        error = error.__cause__
-    elif isinstance(error, LocalEntryNotFoundError | CachedRepoTreeNotFoundError):
-        return (
-            "the hub is out of reach, and the cache lacks it. "
-            "`xdapo check CONFIG --download` fetches it on a machine with a network"
-        )
-    return " ".join(line for line in str(error).splitlines()[:3] if line)
-
-
-def _fetch(source: Source, defaults: tuple[str, ...]) -> tuple[Path, list[str]]:
-    # This also caches the list of files. The second name is in every repository, and spares one
-    # that has no card a warning that nothing matched.
-    repository = str(source.path)
-    card = _download(repository, [_CARD, ".gitattributes"]) / _CARD
-    tree = get_cached_repo_tree(repository, repo_type="dataset")
-    names = data_files(file.path for file in tree if "/." not in f"/{file.path}")
-    metadata = metadata_load(card) if card.exists() else None
-    if metadata and (subsets := metadata.get("configs")):
-        splits = _declared_splits(_choose_subset(source, subsets), names, source.split)
-    else:
-        splits = splits_by_name(in_subset(source, names), source.split)
-    chosen = splits[choose_split(source, splits, defaults)] if splits else []
-    if not chosen:
-        raise InputError(f"{source.name} on the hub has no JSON, parquet, CSV or TSV files")
-    return _download(repository, chosen), chosen
+        # If the hub answered with an error, the cache was tried only after that.
+        failure = error.__cause__ if isinstance(error.__cause__, HfHubHTTPError) else error
+    cause = " ".join(filter(None, str(failure).splitlines()[:3]))
+    if isinstance(failure, _NOT_CACHED):
+        with suppress(OSError, ValueError):
+            return _left_by_load_dataset(source, held_out)
+        cause = "the hub is out of reach, and the cache lacks it. "
+        cause += "`xdapo check CONFIG --download` fetches it on a machine with a network"
+    raise InputError(f"no data file at {name}, and as a name on the hub it fails: {cause}")
 
 
 def _download(name: str, files: list[str]) -> Path:
@@ -85,36 +58,65 @@ def _download(name: str, files: list[str]) -> Path:
     return Path(snapshot_download(name, repo_type="dataset", allow_patterns=patterns))
 
 
-def _choose_subset(source: Source, subsets: list[dict[str, Any]]) -> dict[str, Any]:
-    """Returns the card's entry for the source's subset; else for the only or the default one."""
-    by_name = {str(subset.get("config_name", "default")): subset for subset in subsets}
-    defaults = [name for name in by_name if len(by_name) == 1 or by_name[name].get("default")]
-    name = source.subset or (defaults[0] if defaults else "default")
-    if name not in by_name:
-        lack = f"has no subset {name}" if source.subset else "needs a subset"
-        raise InputError(f"{source.path} {lack}: choose one of {', '.join(by_name)}")
-    return by_name[name]
+def _left_by_load_dataset(source: Source, held_out: bool) -> tuple[Path, list[str]]:
+    """Finds a split in the cache of `datasets`: its own files if they are kept, else the copy."""
+    builder = load_dataset_builder(str(source.path), source.subset)
+    folder = Path(builder.cache_dir)
+    with suppress(OSError, InputError):
+        own = Path(snapshot_download(str(source.path), repo_type="dataset", local_files_only=True))
+        listed = [str(file.relative_to(own)) for file in own.rglob("*")]
+        return own, _choose_files(source, own, listed, held_out, is_legacy=False)
+    if builder.info.builder_name in ("json", "csv"):
+        log.warning(
+            "%s: only the copy that `datasets` made is cached, where 025 may be 25", source.name
+        )
+    splits = {
+        str(split): [Path(part["filename"]).name for part in info.file_instructions]
+        for split, info in builder.info.splits.items()
+    }
+    return folder, splits[choose_split(source, splits, held_out)]
 
 
-def _declared_splits(subset: dict[str, Any], names: list[str], wanted: str | None) -> Splits:
-    """Returns a subset's splits. Its `data_files` is patterns, splits with patterns, or absent."""
-    folder = f"{subset['data_dir'].strip('/')}/" if subset.get("data_dir") else ""
+def _choose_files(
+    source: Source, folder: Path, listed: list[str], held_out: bool, is_legacy: bool
+) -> list[str]:
+    names = data_files((name for name in listed if "/." not in f"/{name}"), is_legacy)
+    splits = _splits(source, folder / "README.md", names, is_legacy) if names else {}
+    if not splits or not (chosen := splits[choose_split(source, splits, held_out)]):
+        raise InputError(f"{source.name} on the hub has no JSON, parquet, CSV or TSV files")
+    return chosen
 
-    def matching(patterns: str | list[str]) -> list[str]:
-        listed = [patterns] if isinstance(patterns, str) else patterns
-        return [n for n in names if any(_matches(n, folder + pattern) for pattern in listed)]
 
+def _splits(source: Source, card: Path, names: list[str], is_legacy: bool) -> Splits:
+    """Returns the splits of the source's subset, as `datasets` finds them."""
+    subsets, subset = {}, {}
+    if card.exists():
+        subsets = MetadataConfigs.from_dataset_card_data(DatasetCard.load(card).data)
+    if subsets:
+        subset = subsets.get(source.subset or subsets.get_default_config_name())
+        if subset is None:
+            lack = f"has no subset {source.subset}" if source.subset else "needs a subset"
+            raise InputError(f"{source.path} {lack}: choose one of {', '.join(subsets)}")
+    else:
+        names = in_subset(source, names)
     declared = subset.get("data_files")
-    if not declared:
-        return splits_by_name(matching("**"), wanted)
-    if isinstance(declared, list) and isinstance(declared[0], dict):
-        return {str(entry["split"]): matching(entry["path"]) for entry in declared}
-    return splits_by_name(matching(declared), wanted)
+    # Empty files stand in for the repository's, so that the result is the same with no network.
+    with TemporaryDirectory() as root:
+        for name in names:
+            Path(root, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(root, name).touch()
+        base = str(Path(root, subset.get("data_dir") or ""))
 
+        def resolve(patterns: object) -> Splits:
+            found = DataFilesDict.from_patterns(sanitize_patterns(patterns), base).items()
+            return {str(k): sorted(os.path.relpath(file, root) for file in v) for k, v in found}
 
-def _matches(name: str, pattern: str) -> bool:
-    """Returns whether a name matches a glob in which only `**` crosses a slash."""
-    pattern = pattern.removeprefix("./")
-    if "**" in pattern:
-        return fnmatchcase(name, pattern.replace("**/", "*"))
-    return fnmatchcase(name, pattern) and name.count("/") == pattern.count("/")
+        splits = resolve(declared or get_data_patterns(base))
+        if isinstance(declared, list) and isinstance(declared[0], dict):
+            return splits
+        names = resolve(declared or "**")["train"]
+    # Where no card names the splits, `datasets` may merge them, or leave files out.
+    is_whole = len(splits) > 1 and sorted(chain(*splits.values())) == names
+    if is_whole and not is_legacy and source.split in (None, *splits):
+        return splits
+    return splits_by_name(source, names, is_legacy)

@@ -1,26 +1,19 @@
 """Reads the rows of data that was given in memory, as a file of them would be read."""
 
 from copy import deepcopy
-from typing import TYPE_CHECKING
-
-import numpy as np
 
 from xdapo.config import Source
 from xdapo.config.in_memory import InMemoryData
 from xdapo.data.rows import Row, RowError, Rows, check_nesting
 from xdapo.data.shapes import RowParser
-from xdapo.data.splits import choose_split, default_splits
+from xdapo.data.splits import choose_split
 from xdapo.errors import InputError
 
-if TYPE_CHECKING:
-    from datasets import Dataset  # type: ignore[import-untyped, unused-ignore]
-
-_BATCH_ROWS = 1024
 _EXACT_INTEGERS = 2**53  # a float holds every integer below this
 
 
 def memory_rows(
-    data: InMemoryData, source: Source, parser: RowParser, *, held_out: bool
+    data: InMemoryData, source: Source, parser: RowParser, *, held_out: bool, with_repeats: bool
 ) -> tuple[str, Rows]:
     """Returns a name for messages, and the rows. A `DatasetDict` gives those of one split."""
     name, split = str(data), ""
@@ -28,13 +21,15 @@ def memory_rows(
         raise InputError(f"subset={source.subset} has no effect: {data} has no subsets")
     if data.kind == "DatasetDict":
         sizes = {split: [f"{len(table)} rows"] for split, table in data.tables.items()}
-        split = choose_split(source, sizes, default_splits(held_out=held_out))
+        split = choose_split(source, sizes, held_out)
         name = f"{data} ({split})"
     elif source.split:
         raise InputError(f"split={source.split} has no effect: {data} has no splits")
     table = data.tables[split]
     if not isinstance(table, list):
-        return name, _checked(_dataset_rows(table, parser), parser)
+        from xdapo.data.arrow_rows import dataset_rows  # pyarrow is slow to import
+
+        return name, _checked(dataset_rows(table, None if with_repeats else parser), parser)
     if data.kind == "DataFrame":
         return name, _checked(_frame_rows(table, parser), parser)
     return name, _checked(enumerate(table, start=1), parser)
@@ -43,12 +38,12 @@ def memory_rows(
 def _checked(rows: Rows, parser: RowParser) -> Rows:
     """Yields a copy of each row, so that a judger that changes a column spares the config."""
     for number, row in rows:
-        if row is not None:
+        if isinstance(row, dict):
             try:
                 check_nesting(row)
             except RowError as error:
                 raise RowError(str(error), number) from None
-            if "path" in row and parser.question_in(row) is None:
+            if "path" in row and not parser.may_be_row(row):
                 raise RowError(
                     f"no value in {parser.wanted_question}; it has {', '.join(row):.300}. If it is "
                     f"meant as a source, its keys can be {', '.join(Source.model_fields)}",
@@ -85,24 +80,3 @@ def _is_integers_with_gaps(rows: list[Row], column: str) -> bool:
         isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_INTEGERS
         for value in values
     )
-
-
-def _dataset_rows(dataset: "Dataset", parser: RowParser) -> Rows:
-    """Yields a `Dataset`'s rows. As with parquet, repeats never become Python rows."""
-    from xdapo.data.repeats import RepeatFinder  # pyarrow is slow to import
-
-    finder, done = RepeatFinder(parser), 0
-    fresh: list[int] = []
-    for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
-        for batch in table.combine_chunks().to_batches():
-            fresh += [done + place for place in finder.new_places(batch)]
-            done += len(batch)
-    if not fresh:
-        return
-    rows = dict(zip(fresh, dataset.select(fresh, keep_in_memory=True).to_list(), strict=True))
-    for name, feature in dataset.features.items():
-        if getattr(feature, "dtype", None) == "float32":  # widened, 0.1 is 0.10000000149
-            for row in rows.values():
-                if isinstance(row[name], float):
-                    row[name] = float(str(np.float32(row[name])))
-    yield from enumerate(map(rows.get, range(done)), start=1)

@@ -1,27 +1,43 @@
-"""Reads a source into distinct problems."""
+"""Reads a source into problems."""
 
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from xdapo.config import Data, Source
 from xdapo.config.in_memory import InMemoryData
 from xdapo.data.demo import demo_rows
-from xdapo.data.files import naming_file_in_errors, read_rows
-from xdapo.data.golds import same_gold
+from xdapo.data.files import naming_file_in_errors, read_rows, suffix
+from xdapo.data.golds import NoAnswerError, same_gold
 from xdapo.data.locate import locate
 from xdapo.data.memory_rows import memory_rows
-from xdapo.data.rows import RowError, Rows
+from xdapo.data.messages import NoQuestionError, with_template
+from xdapo.data.row_checks import RowChecks
+from xdapo.data.rows import NoHeaderError, Row, RowError, Rows
 from xdapo.data.shapes import ParsedRow, RowParser
 from xdapo.errors import InputError
 from xdapo.types import Messages, Problem
 
 DEMO = "demo"
+_MOST_EMPTY = {"answer": 0.5, "question": 0.01}  # the fraction of a file that may lack one
+IF_ROWS_DIFFER = (
+    "If other columns tell the rows apart, put those into the question with data.prompt, or keep "
+    "every row with data.dedupe=false"
+)
 
 log = logging.getLogger(__name__)
+
+
+class ReadOptions(NamedTuple):
+    """What decides how rows are read, beside the `data` section."""
+
+    are_episodes: bool = False  # rows need no question or answer, and are never merged
+    is_legacy: bool = False  # a stored run keeps the misreadings of the release that began it
 
 
 @dataclass
@@ -30,6 +46,7 @@ class SourceCounts:
 
     files: int = 0
     rows: int = 0
+    empty: int = 0  # rows with no question or no answer
     distinct: int = 0
     conflicts: int = 0
     beyond_limit: int = 0
@@ -45,9 +62,10 @@ class LoadedSource:
     """A source that has been read: the problems that are left of it, and counts of the others."""
 
     source: Source
+    options: ReadOptions
     problems: list[Problem] = field(default_factory=list)
     counts: SourceCounts = field(default_factory=SourceCounts)
-    columns: list[tuple[str, str | None]] = field(default_factory=list)  # (question, answer)
+    columns: list[tuple[str | None, str | None]] = field(default_factory=list)  # question, answer
     questions: dict[str, str] = field(default_factory=dict)  # by id, before any template
     disputed: set[str] = field(default_factory=set)  # the ids of the conflicts
     goldless: set[str] = field(default_factory=set)  # ids with no answer, or with prose for one
@@ -59,103 +77,213 @@ class LoadedSource:
         return before - len(self.problems)
 
 
-def read_problems(source: str | Source, config: Data, *, held_out: bool = False) -> list[Problem]:
+def read_problems(
+    source: str | Source,
+    config: Data,
+    *,
+    held_out: bool = False,
+    options: ReadOptions | None = None,
+) -> list[Problem]:
     """Returns the problems of one source, which takes its unset settings from `config`."""
-    return read_source(config.with_defaults(source), config, held_out=held_out).problems
+    source = config.with_defaults(source)
+    return read_source(source, config, held_out=held_out, options=options).problems
 
 
-def read_source(source: Source, config: Data, *, held_out: bool) -> LoadedSource:
-    """Reads a source's problems in file order, less repeats and those whose repeats disagree.
+def read_source(
+    source: Source,
+    config: Data,
+    *,
+    held_out: bool,
+    options: ReadOptions | None = None,
+    copies: Counter[str] | None = None,
+) -> LoadedSource:
+    """Reads a source's problems in file order. Repeats are merged, or dropped if they disagree.
 
     `held_out` means that it is for evaluation, which decides the default split and has no limit.
+    `copies` counts the rows that pooled sources have had, so that unmerged ones get distinct ids.
     """
-    loaded, parser = LoadedSource(source), RowParser(source)
+    loaded = LoadedSource(source, options or ReadOptions())
+    merges = config.dedupe and not loaded.options.are_episodes
     counts, first_conflict = loaded.counts, ""
+    copies = Counter() if copies is None else copies
     problems: dict[str, Problem] = {}
-    for name, rows in _files(source, parser, held_out):
-        counts.files += 1
-        before = counts.rows
-        with naming_file_in_errors(name):
-            for number, row in rows:
-                counts.rows += 1
-                if row is None:
-                    continue
-                try:
-                    parsed = parser.parse(row)
-                except RowError as error:
-                    raise RowError(str(error), number) from None
-                problem_id = _problem_id(parsed.messages)
-                if problem_id not in problems:
-                    problems[problem_id] = _make_problem(problem_id, parsed, config)
-                    loaded.questions[problem_id] = parsed.messages[-1]["content"]
-                    if parsed.is_goldless:
-                        loaded.goldless.add(problem_id)
-                elif not same_gold(problems[problem_id].answer, parsed.answer):
-                    loaded.disputed.add(problem_id)
-                    if not first_conflict:
-                        file = "" if name == str(source.path) else f" of {name}"
-                        first_conflict = f"row {number}{file}"
-        if counts.rows == before:  # also one file of many: its export may have failed
-            raise InputError(f"{name} holds no problems")
-    loaded.problems, loaded.columns = list(problems.values()), list(parser.used)
+    for place, row in _parsed_rows(loaded, held_out, merges):
+        problem_id = _hash_question(row.messages)
+        if not merges:
+            key = row_key(problem_id, row.answer, row.columns)
+            copies[key] += 1
+            problem_id += f"-{_hash([key, copies[key]])}"
+        if problem_id not in problems:
+            problems[problem_id] = _make_problem(problem_id, row, config)
+            loaded.questions[problem_id] = Problem("", row.messages, "").question
+            if row.is_goldless:
+                loaded.goldless.add(problem_id)
+        elif not same_gold(problems[problem_id].answer, row.answer):
+            loaded.disputed.add(problem_id)
+            first_conflict = first_conflict or place
+    loaded.problems = list(problems.values())
     counts.distinct, counts.conflicts = len(problems), loaded.drop(loaded.disputed)
-    if counts.rows > counts.distinct:
-        log.info("%s: %d rows hold %d distinct problems", source.name, counts.rows, counts.distinct)
-    if counts.conflicts:
-        log.warning(
-            "%s: dropped %d problems whose repeats disagree on the answer (the first at %s)",
-            source.name,
-            counts.conflicts,
-            first_conflict,
-        )
+    _report_repeats(loaded, first_conflict)
+    if listed := sum(bool(problem.answers) for problem in loaded.problems):
+        log.info("%s: %d answers are lists, and any of their items is right", source.name, listed)
     if config.limit and not held_out:
         counts.beyond_limit = loaded.drop({p.id for p in loaded.problems[config.limit :]})
-    if not loaded.problems:
-        raise InputError(f"{source.name} holds no problems")
     return loaded
 
 
-def _files(source: Source, parser: RowParser, held_out: bool) -> Iterator[tuple[str, Rows]]:
-    """Yields the name and the rows of each file. The demo and data in memory count as one file."""
-    if isinstance(source.path, InMemoryData):
-        yield memory_rows(source.path, source, parser, held_out=held_out)
-    elif source.path != DEMO:
-        for file in locate(source, held_out=held_out):
-            yield file.name, read_rows(file.path, source, parser, file.key)
-    elif source.split or source.subset:
+def _report_repeats(loaded: LoadedSource, first_conflict: str) -> None:
+    name, counts = loaded.source.name, loaded.counts
+    rows = counts.rows - counts.empty
+    conflicts = f"whose repeats disagree on the answer (the first at {first_conflict})"
+    if not loaded.problems:
+        cause = f" but those {conflicts}. {IF_ROWS_DIFFER}" if counts.conflicts else ""
+        raise InputError(f"{name} holds no problems{cause}")
+    if counts.conflicts:
+        log.warning("%s: dropped %d problems %s", name, counts.conflicts, conflicts)
+    merged = f"{name}: {rows} rows hold {counts.distinct} distinct problems"
+    if len(loaded.problems) < rows / 2:
+        log.warning("%s, since most repeat a question. %s", merged, IF_ROWS_DIFFER)
+    elif rows > counts.distinct:
+        log.info("%s", merged)
+
+
+def _parsed_rows(
+    loaded: LoadedSource, held_out: bool, merges: bool
+) -> Iterator[tuple[str, ParsedRow]]:
+    """Yields the place and the content of each row that has a question and an answer."""
+    source, counts = loaded.source, loaded.counts
+    parser, checks = RowParser(source, *loaded.options), RowChecks(source, *loaded.options)
+    files = _files(source, parser, held_out, with_repeats=bool(source.prompt) or not merges)
+    for name, rows in files:
+        of_file = "" if name == str(source.path) else f" of {name}"
+        empty, total = _EmptyRows(), 0
+        with naming_file_in_errors(name):
+            for number, row in _unless_notes(rows, name, len(files)):
+                total += 1
+                if isinstance(row, int):  # it repeats the row with that number
+                    empty.add_repeat(row)
+                    continue
+                place = f"row {number}{of_file}"
+                try:
+                    checks.check(row, parsed := parser.parse(row), place)
+                except (NoQuestionError, NoAnswerError) as error:
+                    empty.add(number, row, error)
+                except RowError as error:
+                    raise RowError(str(error), number) from None
+                else:
+                    yield place, parsed
+            counts.empty += empty.report(name, total)
+        counts.files, counts.rows = counts.files + bool(total), counts.rows + total
+    loaded.columns = list(parser.used)
+    checks.warn()
+
+
+class _EmptyRows:
+    """Counts a file's rows that lack an answer or a question. Too many show a wrong column."""
+
+    def __init__(self) -> None:
+        self._lacks: dict[int, str] = {}  # by a row's number
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, tuple[str, int]] = {}  # the cause and the row
+
+    def add(self, number: int, row: Row, error: RowError) -> None:
+        is_blank = all(value in (None, "") for value in row.values())
+        lack = "answer" if is_blank or isinstance(error, NoAnswerError) else "question"
+        self._lacks[number] = lack
+        self._counts[lack] += 1
+        self._first.setdefault(lack, (str(error), number))
+
+    def add_repeat(self, first: int) -> None:
+        if lack := self._lacks.get(first):
+            self._counts[lack] += 1
+
+    def report(self, file: str, total: int) -> int:
+        """Returns their number after warning of them, or raises `RowError` if they are too many."""
+        for lack, count in self._counts.items():
+            (cause, row), share = self._first[lack], f"{count} of {total} rows"
+            if count > total * _MOST_EMPTY[lack]:
+                raise RowError(f"{cause} ({share} have no {lack})", row)
+            log.warning(
+                "%s: dropped %s that have no %s (row %d: %s)", file, share, lack, row, cause
+            )
+        return self._counts.total()
+
+
+def _unless_notes(rows: Rows, name: str, files: int) -> Rows:
+    """Yields a file's rows. It must have some, unless it is a workbook of notes beside the data."""
+    try:
+        if (first := next(rows, None)) is None:  # also one file of many: its export may have failed
+            raise InputError(f"{name} holds no problems")
+        yield first
+        yield from rows
+    except NoHeaderError as error:
+        if files == 1 or suffix(name) != ".xlsx":
+            raise
+        log.warning("%s is not read: %s", name, error)
+
+
+def _files(
+    source: Source, parser: RowParser, held_out: bool, with_repeats: bool
+) -> list[tuple[str, Rows]]:
+    """Returns the name and the rows of each file. The demo and data in memory count as one file."""
+    if isinstance(data := source.path, InMemoryData):
+        return [memory_rows(data, source, parser, held_out=held_out, with_repeats=with_repeats)]
+    if source.path != DEMO:
+        files = locate(source, held_out=held_out, is_legacy=parser.is_legacy)
+        return [(f.name, read_rows(f.path, source, parser, f.key, with_repeats)) for f in files]
+    if source.split or source.subset:
         raise InputError("the demo has no split or subset to choose")
-    else:
-        yield DEMO, enumerate(demo_rows(held_out=held_out), start=1)
+    return [(DEMO, enumerate(demo_rows(held_out=held_out), start=1))]
 
 
 def _make_problem(problem_id: str, row: ParsedRow, config: Data) -> Problem:
     is_plain = row.is_text and ("prompt" in row.parsed_columns or config.chat_template is None)
+    messages = with_template(row.messages, config.template)
+    if config.system is not None:
+        turns = [message for message in messages if message["role"] != "system"]
+        messages = [{"role": "system", "content": config.system}, *turns]
     return Problem(
         problem_id,
-        _apply_template(row.messages, config),
+        messages,
         row.answer,
         row.columns,
         parsed_columns=row.parsed_columns,
         ground_truth=row.ground_truth,
-        is_chat=not is_plain,
+        is_chat=not (is_plain and row.messages),
+        answers=row.answers,
     )
 
 
-def _problem_id(messages: Messages) -> str:
+def question_id(problem: Problem) -> str:
+    """Returns the part of an id that problems with one question share, if they were not merged."""
+    return problem.id.partition("-")[0]
+
+
+def _hash_question(messages: Messages) -> str:
     """Returns a hash of the question alone, so that it is the same however a file was saved."""
-    turns = [
-        (message["role"], normalize("NFC", message["content"]).replace("\xa0", " ").strip())
-        for message in messages
-    ]
-    return hashlib.blake2b(json.dumps(turns).encode(), digest_size=8).hexdigest()
+    turns = []
+    for message in messages:
+        text = normalize("NFC", message["content"]).replace("\xa0", " ").strip()
+        calls = [message["tool_calls"]] if "tool_calls" in message else []
+        turns.append([message["role"], text, *calls])
+    return _hash(turns)
 
 
-def _apply_template(messages: Messages, config: Data) -> Messages:
-    """Returns the messages with `data.template` and `data.system` applied."""
-    *earlier, last = messages
-    # Not str.format: templates are full of LaTeX braces.
-    last = {**last, "content": config.template.replace("{problem}", last["content"])}
-    if config.system is None:
-        return [*earlier, last]
-    turns = [message for message in earlier if message["role"] != "system"]
-    return [{"role": "system", "content": config.system}, *turns, last]
+def row_key(question: str, answer: str, columns: Mapping[str, Any]) -> str:
+    """Returns a hash of all that a row holds, given the id of its question."""
+    return _hash([question, answer, format_independent(columns)])
+
+
+def _hash(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
+def format_independent(value: Any) -> Any:
+    """Returns a value as text with no empty fields: CSV has only text, and parquet adds nulls."""
+    if isinstance(value, Mapping):
+        return {
+            str(k): format_independent(v) for k, v in value.items() if v is not None and v != ""
+        }
+    if isinstance(value, list | tuple):
+        return [format_independent(item) for item in value]
+    return str(value)

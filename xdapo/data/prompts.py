@@ -1,16 +1,18 @@
 """Turns a problem's messages into the token ids that the model is prompted with."""
 
 import logging
+import re
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jinja2 import TemplateError
 
 from xdapo.config import Data
 from xdapo.data.chat_template import read_chat_template, reads_clock, with_clock_stopped
+from xdapo.data.messages import with_parsed_arguments
 from xdapo.errors import InputError
 from xdapo.types import Ids, Messages, Problem
 
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _PLACEHOLDER = "xdapo0turn"
+_CHAT_MARKUP = (
+    r"<[|\uff5c][\w\u2581]+[|\uff5c]>|\[/?INST\]|<(?:start|end)_of_turn>|\A\s*<(?:s|bos)>"
+)
 _BATCH_PROMPTS = 512  # a tokenizer's output is many times the size of the ids
 
 log = logging.getLogger(__name__)
@@ -27,7 +32,8 @@ class Renderer:
     """Renders messages with the chat template, and tokenizes them.
 
     `instructions`, such as how to call tools, go at the end of the system message. A template that
-    reads the clock gets `now`, so that a prompt is the same whenever it is rendered.
+    reads the clock gets `now`, so that a prompt is the same whenever it is rendered. With
+    `is_legacy` a BOS in a question is doubled, as in the run that is being resumed.
     """
 
     def __init__(
@@ -36,7 +42,9 @@ class Renderer:
         tokenizer: "PreTrainedTokenizerBase",
         instructions: str | None = None,
         now: datetime | None = None,
+        is_legacy: bool = False,
     ) -> None:
+        self._is_legacy = is_legacy
         self._config = config
         self._tokenizer = tokenizer
         self._instructions = instructions
@@ -49,13 +57,70 @@ class Renderer:
 
     def render(self, problem: Problem) -> str:
         """Returns the problem's prompt as text."""
-        messages = problem.messages
+        messages = list(map(self._as_templates_expect, problem.messages))
+        started = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
         first, *rest = messages
         if self._instructions and first["role"] == "system":
             messages = [{**first, "content": f"{first['content']}\n\n{self._instructions}"}, *rest]
         elif self._instructions:
             messages = [{"role": "system", "content": self._instructions}, *messages]
-        return self._render(messages, f"problem {problem.id}")
+        text = self._render(messages, f"problem {problem.id}")
+        if started and self._template is None:
+            return f"{text}\n\n{started}"
+        if started.startswith("<think>") and text.rstrip().endswith("<think>"):
+            text = text.rstrip().removesuffix("<think>")  # the template has opened it too
+        return text + started
+
+    def _as_templates_expect(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Returns a message with no BOS of its own, and with its calls' arguments parsed."""
+        if "tool_calls" in message:
+            message = message | {"tool_calls": with_parsed_arguments(message["tool_calls"])}
+        if self._own_bos:
+            message = message | {"content": self._own_bos.sub(r"\1", message["content"])}
+        return message
+
+    @cached_property
+    def _own_bos(self) -> re.Pattern[str] | None:
+        """Matches a BOS that begins a question, if every prompt gets one in any case."""
+        bos = getattr(self._tokenizer, "bos_token", None)
+        if self._is_legacy or not bos:
+            return None
+        if self._template is None:
+            adds_bos = self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
+        else:  # some tokenizers call the mark that opens every turn their BOS
+            adds_bos = self._frame.lstrip().startswith(bos) and self._frame.count(bos) == 1
+        wrapping = re.escape(self._config.template.partition("{problem}")[0])
+        return re.compile(rf"\A({wrapping})??(?:\s*{re.escape(bos)})+") if adds_bos else None
+
+    @cached_property
+    def _frame(self) -> str:
+        """The prompt of a placeholder, or "" if the chat template refuses that."""
+        try:
+            return self._render([{"role": "user", "content": _PLACEHOLDER}], "a question")
+        except InputError:
+            return ""
+
+    def _warn_of_misfits(self, problems: list[Problem], source: str) -> None:
+        """Warns of questions that hold chat markup, and of tool calls that are not shown."""
+        if self._template is not None:
+            own = [mark for mark in self._special_texts if mark in self._frame]
+            own.append(self._frame.partition(_PLACEHOLDER)[2].strip())
+            marks = [*(re.escape(mark) for mark in own if len(mark) > 2), _CHAT_MARKUP]
+            markup = re.compile("|".join(marks))
+            if found := [(p, mark) for p in problems if (mark := markup.search(p.question))]:
+                log.warning(
+                    "%s: %d questions already hold chat markup or a BOS, such as %r in %.60r, and "
+                    "the chat template wraps them again. To use them as they are, set "
+                    "data.chat_template=none",
+                    *(source, len(found), found[0][1][0], found[0][0].question),
+                )
+        calls = sum(any("tool_calls" in m for m in problem.messages) for problem in problems)
+        if calls and "tool_calls" not in (self._template or ""):
+            log.warning(
+                "%s: %d prompts hold tool_calls, which the chat template leaves out: set "
+                "data.chat_template to one that shows them",
+                *(source, calls),
+            )
 
     def _render(self, messages: Messages, what: str, opens_turn: bool = True) -> str:
         if self._template is None:
@@ -116,7 +181,16 @@ class Renderer:
         return [token.content for token in added if token.special]
 
     def tokenize(self, problems: list[Problem], source: str) -> list[Problem]:
-        """Returns the problems with their prompts. One that is too long is dropped, never cut."""
+        """Returns the problems with their prompts. One that is too long is dropped, never cut.
+
+        An episode that has no question is kept as it is.
+        """
+        if not (asked := [problem for problem in problems if problem.question]):
+            return problems
+        if len(asked) < len(problems):
+            by_id = {problem.id: problem for problem in self.tokenize(asked, source)}
+            return [by_id.get(p.id, p) for p in problems if p.id in by_id or not p.question]
+        self._warn_of_misfits(problems, source)
         limit = self._config.max_prompt_tokens
         prompts = [
             prompt

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
+_Part = TypeVar("_Part")
 Row = dict[str, Any]
-# Numbered from 1. None stands for a row whose question and answer repeat an earlier row's.
-Rows = Iterator[tuple[int, Row | None]]
+# Numbered from 1. A row that repeats another's question and answer may come as that one's number.
+Rows = Iterator[tuple[int, Row | int]]
 
-MAX_ROW_SIZE = 16_000_000  # characters of text, or bytes of parquet
+MAX_ROW_SIZE = 16_000_000  # characters of text, or bytes of Arrow data
 MAX_NESTING = 32
+MAX_UNPACKED_RATIO = 200  # text packs about 5 to 1, and 80 to 1 where each row comes 100 times
 TOO_LARGE = f"larger than the limit of {MAX_ROW_SIZE // 10**6} MB for a row"
 TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
@@ -20,6 +22,18 @@ class RowError(Exception):
     def __init__(self, cause: str, row: int | None = None) -> None:
         super().__init__(cause)
         self.row = row
+
+
+class NoHeaderError(RowError):
+    """A table has no line that names its columns."""
+
+
+class TableRow(Row):
+    """A row of a table, whose cells a spreadsheet may have changed."""
+
+    def __init__(self, cells: Row, separator: str) -> None:
+        super().__init__(cells)
+        self.separator = separator
 
 
 class WrittenFloat(float):
@@ -44,17 +58,37 @@ def check_nesting(value: Any) -> None:
     raise RowError(TOO_DEEP)
 
 
+def check_unpacked_size(size: int, packed: int) -> None:
+    """Refuses a decompression bomb. The first 8 MB may unpack at any ratio."""
+    if size > max(8_000_000, MAX_UNPACKED_RATIO * packed):
+        limit = f"{MAX_UNPACKED_RATIO} times its size, which is the limit"
+        raise RowError(f"it unpacks to over {limit}; if that is meant, save it uncompressed")
+
+
+def choose_part(parts: dict[str, _Part], key: str | None, kind: str) -> _Part:
+    """Returns the list or sheet that a `split` setting names, or else a file's only one."""
+    names = list(parts)
+    if key is None and len(names) > 1:
+        raise RowError(
+            f"it holds several {kind} of problems, such as {names[0]} and {names[1]}: "
+            f"choose one, as with split={names[0]}"
+        )
+    if key and key not in parts:
+        raise RowError(f"it has no split {key}, only {', '.join(names) or 'one with no name'}")
+    return parts[key or names[0]]
+
+
 def refuse_split(key: str | None) -> None:
     """Refuses a `split` setting for a file that holds only one list of rows."""
     if key:
         raise RowError(f"split={key} has no effect: this file has no splits")
 
 
-def explain_decode_error(error: UnicodeError) -> tuple[str, int]:
-    """Returns the cause, and how many lines of the undecodable chunk come before the bad byte."""
+def undecodable(error: UnicodeError, line: int) -> RowError:
+    """Returns the error for bytes that are not text. `line` is where the failed read began."""
+    cause = str(error)
+    if isinstance(error, UnicodeDecodeError):
+        cause = f"byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text"
+        line += error.object[: error.start].count(b"\n")
     advice = "save the file as UTF-8, or name its encoding, such as encoding=cp1252"
-    if not isinstance(error, UnicodeDecodeError):
-        return f"{error}; {advice}", 0
-    byte, before = error.object[error.start], error.object[: error.start]
-    cause = f"byte {byte:#04x} is not {error.encoding.upper()} text; {advice}"
-    return cause, before.count(b"\n")
+    return RowError(f"{cause}; {advice}", line)

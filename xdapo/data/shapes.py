@@ -1,18 +1,29 @@
 """Finds the question and the gold answer in a row."""
 
-import ast
-import json
-import re
 from contextlib import suppress
-from functools import lru_cache
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from xdapo.config import Source
-from xdapo.data.golds import gold_text, is_no_answer, is_prose, is_worked_out, stated_result
-from xdapo.data.rows import Row, RowError, WrittenFloat, check_nesting
+from xdapo.data.columns import find_column, normalize_name, parse_json_text
+from xdapo.data.golds import (
+    NoAnswerError,
+    gold_text,
+    is_no_answer,
+    is_prose,
+    is_worked_out,
+    read_golds,
+    stated_result,
+)
+from xdapo.data.messages import NoQuestionError, is_message, is_plain_text, read_messages
+from xdapo.data.rows import Row, RowError
 from xdapo.types import Messages
+from xdapo.user_code.errors import UserCodeError
 
-_QUESTIONS = ("prompt", "messages", "question", "problem", "instruction", "input", "text")
+_QUESTIONS = (
+    *("prompt", "messages", "question", "problem", "instruction", "input", "text"),
+    *("conversations", "conversation"),  # ShareGPT
+)
 _REWARDS = ("reward_model", "reward_spec")  # verl and XTuner; SkyRL
 _SOLUTIONS = ("solution", "output")  # MATH; Alpaca
 _ANSWERS = (
@@ -22,48 +33,66 @@ _ANSWERS = (
 )
 _BESIDE_INSTRUCTION = ("input", "system", "history")
 
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*['"](?:role|content)['"]""")
-_OBJECT_AS_TEXT = re.compile(r"""\{\s*['"]""")
-_LONGEST_LITERAL = 1_000_000  # characters; Python's parser takes far more memory than its input
-_NOT_A_QUESTION = "the question must be text, or a list of messages with role and content"
-
 
 class ParsedRow(NamedTuple):
     """A row, split into its question, its gold answer and its other columns."""
 
-    messages: Messages
+    messages: Messages  # none where an episode has no question
     answer: str  # "" where the row has none
+    answers: tuple[str, ...]  # the items, where the answer is a list of several right ones
     columns: Row
     is_goldless: bool  # the answer is missing, or is prose that states no result
-    parsed_columns: Row  # those that are not among `columns`
+    parsed_columns: Row  # those that the question and the answer came from
     ground_truth: Any  # the answer as verl would pass it
     is_text: bool  # whether the question is plain text, and not messages
-
-
-@lru_cache(maxsize=256)
-def normalize_name(name: str) -> str:
-    """Returns a column's name in lower case, with underscores for spaces."""
-    return "_".join(name.lower().split())
+    question_column: str | None
 
 
 class RowParser:
-    """Finds which columns of a source's rows hold the question and the answer, and reads them."""
+    """Finds which columns of a source's rows hold the question and the answer, and reads them.
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    Rows that `are_episodes` need neither. `is_legacy` keeps the misreadings of a stored run.
+    """
+
+    def __init__(self, source: Source, are_episodes: bool = False, is_legacy: bool = False) -> None:
+        self._source, self._are_episodes, self.is_legacy = source, are_episodes, is_legacy
         question, answer = source.question_column, source.answer_column
         self._questions = (normalize_name(question),) if question else _QUESTIONS
         self._answers = (normalize_name(answer),) if answer else _ANSWERS
+        self._needs_answer = source.require_answer
+        if self._needs_answer is None:
+            self._needs_answer = bool(answer) or not are_episodes
+        self.needs_question_column = bool(question) or not (source.prompt or are_episodes)
         self.wanted_question = _describe_columns(self._questions, "question_column")  # for errors
-        self.used: dict[tuple[str, str | None], None] = {}  # an ordered set of (question, answer)
+        self.used: dict[tuple[str | None, str | None], None] = {}  # ordered; (question, answer)
 
     def question_in(self, row: Row) -> str | None:
         """Returns the name of the column that holds the row's question, if one does."""
-        return _find(row, self._questions)[0]
+        return find_column(row, self._questions)[0]
 
     def answer_in(self, row: Row) -> str | None:
         """Returns the name of the column that holds the row's answer, if one does."""
-        return _find(row, self._answers)[0]
+        return find_column(row, self._answers)[0]
+
+    def is_row(self, value: Row) -> bool:
+        """Returns whether an object has one question, as opposed to a whole column of them."""
+        question = find_column(value, self._questions)[1]
+        if isinstance(question, list):
+            return any(map(is_message, question[:1]))
+        return isinstance(question, str)
+
+    def may_be_row(self, value: Any) -> bool:
+        """Returns whether a list that begins with this value can be the list of rows."""
+        if not isinstance(value, dict):
+            return False
+        return not self.needs_question_column or self.question_in(value) is not None
+
+    def rank_header(self, names: list[str]) -> int:
+        """Returns how many of the question and the answer these columns have; 0 if too few."""
+        row = dict.fromkeys(names, "")
+        return (
+            bool(self.question_in(row)) + bool(self.answer_in(row)) if self.may_be_row(row) else 0
+        )
 
     def may_read(self, column: str) -> bool:
         """Returns whether a column of this name can affect a row's messages or answer."""
@@ -71,19 +100,21 @@ class RowParser:
         return any(normalize_name(column) in (name, name.partition(".")[0]) for name in names)
 
     def parse(self, row: Row) -> ParsedRow:
-        """Splits a row, or raises `RowError` if it lacks a question or a required answer."""
-        question_column, question = _find(row, self._questions, must_agree=True)
-        if question_column is None:
-            raise RowError(f"no value in {self.wanted_question}; it has {_column_names(row)}")
-        if normalize_name(question_column) == "instruction" and not self._source.question_column:
-            question = _alpaca_messages(question, row)
-        messages = _messages(question)
+        """Splits a row, or raises `NoQuestionError` or `NoAnswerError` if it needs what it lacks."""
+        question_column, question, messages = None, None, []
+        try:
+            question_column, question = self._question(row)
+            messages = read_messages(question, self.is_legacy)
+        except NoQuestionError:
+            if not self._are_episodes or self._source.question_column:
+                raise
+            question_column = None
 
-        answer_column, gold = self._answer(row)
-        self.used[question_column, answer_column] = None
+        answer_column, gold, answers = self._answer(row)
+        self.used["data.prompt" if self._source.prompt else question_column, answer_column] = None
         answer_name = normalize_name(answer_column or "")
         is_solution = answer_name in _SOLUTIONS or bool(self._source.answer_column)
-        if is_solution or (answer_name == "answer" and is_worked_out(gold)):
+        if not answers and (is_solution or (answer_name == "answer" and is_worked_out(gold))):
             result = stated_result(gold)
             is_solution = is_solution or result != gold
             gold = result
@@ -96,42 +127,77 @@ class RowParser:
         }
         if self._source.data_source:
             columns["data_source"] = self._source.data_source
-        is_goldless = is_no_answer(gold) or (is_solution and is_prose(gold))
-        parsed = {name: row[name] for name in (question_column, answer_column) if name in row}
-        is_text = isinstance(question, str) and not _MESSAGES_AS_TEXT.match(question)
         return ParsedRow(
-            messages, gold, columns, is_goldless, parsed, self._ground_truth(row, gold), is_text
+            messages,
+            gold,
+            answers,
+            columns,
+            all(is_no_answer(g) or (is_solution and is_prose(g)) for g in answers or [gold]),
+            {name: row[name] for name in (question_column, answer_column) if name in row},
+            self._ground_truth(row, gold, answers),
+            is_plain_text(question, self.is_legacy),
+            question_column,
         )
 
-    def _ground_truth(self, row: Row, gold: str) -> Any:
-        """Returns verl's column as it was read, and any other answer as text if it has a text."""
-        column, value = _find(row, self._answers)
+    def _question(self, row: Row) -> tuple[str | None, Any]:
+        """Returns the question's column, which `data.prompt` has none of, and its value."""
+        if self._source.prompt:
+            try:
+                question = self._source.prompt(deepcopy(row))
+            except (Exception, SystemExit) as error:
+                cause = f"data.prompt failed with {UserCodeError.of(error)}"
+                raise RowError(f"{cause}; the row has {_column_names(row)}") from None
+            if question is None and self._are_episodes:
+                return None, ""
+            if not isinstance(question, str | list):
+                raise RowError(f"data.prompt must return text or messages, not {question!r:.80}")
+            return None, question
+        column, question = find_column(row, self._questions, must_agree=True)
+        is_state = self._are_episodes and question and not self.is_row(row)  # as `input: [3, 5]`
+        if column is None or is_state:
+            raise NoQuestionError(
+                f"no value in {self.wanted_question}; it has {_column_names(row)}"
+            )
+        if normalize_name(column) == "instruction" and not self._source.question_column:
+            question = _alpaca_messages(question, row)
+        return column, question
+
+    def _ground_truth(self, row: Row, gold: str, answers: tuple[str, ...]) -> Any:
+        """Returns verl's column as it was read, and any other answer as text if it has one text."""
+        column, value = find_column(row, self._answers)
         name = normalize_name(column or "")
         if name in _REWARDS:
             with suppress(RowError):
-                value = _parse_json_text(value)
-            return _find(value, ("ground_truth",))[1] if isinstance(value, dict) else value
-        return value if name.endswith("ground_truth") or not gold else gold
+                value = parse_json_text(value)
+            return find_column(value, ("ground_truth",))[1] if isinstance(value, dict) else value
+        return value if name.endswith("ground_truth") or answers or not gold else gold
 
-    def _answer(self, row: Row) -> tuple[str | None, str]:
-        """Returns the answer's column and text; (None, "") if it is absent and not required."""
-        column, value = _find(row, self._answers, must_agree=True)
+    def _answer(self, row: Row) -> tuple[str | None, str, tuple[str, ...]]:
+        """Returns the answer's column, its text, and its items if it lists several."""
+        column, value = find_column(row, self._answers, must_agree=True)
         try:
             if column is None:
                 wanted = _describe_columns(self._answers, "answer_column")
-                raise RowError(f"no value in {wanted}; it has {_column_names(row)}")
+                raise NoAnswerError(f"no value in {wanted}; it has {_column_names(row)}")
             if normalize_name(column) in _REWARDS:
-                value = _parse_json_text(value)
+                value = parse_json_text(value)
             if isinstance(value, dict):
-                found, value = _find(value, ("ground_truth",))
+                found, inner = find_column(value, ("ground_truth",))
                 if not found:
-                    raise RowError("the answer has no ground_truth")
-            return column, gold_text(value)
+                    kind = NoAnswerError if "ground_truth" in value else RowError
+                    raise kind("the answer has no ground_truth")
+                value = inner
+            if self._source.require_answer is False and not isinstance(value, str):
+                return column, gold_text(value), ()  # a list is then data for the user's judger
+            if self.is_legacy and isinstance(value, str):
+                return column, gold_text(value), ()
+            return column, *read_golds(value)
         except RowError as error:
-            if self._source.require_answer is False:
-                return None, ""
+            if not self._needs_answer:
+                return None, "", ()
+            kind = RowError if self._source.require_answer else type(error)
             advice = "If your own judger needs no answer, set require_answer=false"
-            raise RowError(f"{error}. {advice}") from None
+            raise kind(f"{error}. {advice}") from None
 
 
 def _describe_columns(names: tuple[str, ...], setting: str) -> str:
@@ -145,50 +211,9 @@ def _column_names(row: Row) -> str:
     return f"{', '.join(row):.300}" or "no columns"
 
 
-def _find(row: Row, wanted: tuple[str, ...], must_agree: bool = False) -> tuple[str | None, Any]:
-    """Returns the name and value of the first `wanted` column that has a value.
-
-    `a.b` can also be b within a. With `must_agree`, two spellings of that name must hold one value.
-    """
-    names = {normalize_name(name): name for name, value in row.items() if value is not None}
-    for name in wanted:
-        if found := names.get(name):
-            if must_agree and len(names) < len(row):
-                for other, value in row.items():
-                    if normalize_name(other) == name and value is not None and value != row[found]:
-                        raise RowError(f"the columns {other!r} and {found!r} disagree")
-            return found, row[found]
-        outer, dot, rest = name.partition(".")
-        if (
-            dot
-            and outer in names
-            and isinstance(inner := _parse_json_text(row[names[outer]]), dict)
-        ):
-            found, value = _find(inner, (rest,), must_agree)
-            if found:
-                return f"{names[outer]}.{found}", value
-    return None, None
-
-
-def _parse_json_text(value: Any, start: re.Pattern[str] = _OBJECT_AS_TEXT) -> Any:
-    """Parses a list or an object saved as JSON or as pandas prints it. Other values stay."""
-    if not isinstance(value, str) or not start.match(value):
-        return value
-    try:
-        try:
-            parsed = json.loads(value, parse_float=WrittenFloat)
-        except ValueError:
-            # NumPy separates items by line breaks, which cannot be within a printed string.
-            parsed = ast.literal_eval(value[:_LONGEST_LITERAL].replace("}\n {", "}, {"))
-    except (ValueError, ArithmeticError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise RowError(f"a value looks like JSON, but is not: {value!r:.80}") from None
-    check_nesting(parsed)
-    return parsed
-
-
 def _alpaca_messages(instruction: Any, row: Row) -> Any:
     """Returns the messages of an Alpaca row: its system, and its instruction with its input."""
-    given, system, history = (_find(row, (name,))[1] for name in _BESIDE_INSTRUCTION)
+    given, system, history = (find_column(row, (name,))[1] for name in _BESIDE_INSTRUCTION)
     if history and history != "[]":
         raise RowError("a history is not read: give the whole conversation as messages")
     if not isinstance(instruction, str):
@@ -198,30 +223,3 @@ def _alpaca_messages(instruction: Any, row: Row) -> Any:
     parts = (str(part) for part in (instruction, given) if part is not None)
     question = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
     return [{"role": "system", "content": system}, question] if system else [question]
-
-
-def _messages(value: Any) -> Messages:
-    """Returns a question, given as text or as a chat, as messages that end with the user's."""
-    value = _parse_json_text(value, _MESSAGES_AS_TEXT)
-    if isinstance(value, str):
-        value = [{"role": "user", "content": value}]
-    if not isinstance(value, list):
-        raise RowError(_NOT_A_QUESTION)
-    messages = [_message(item) for item in value]
-    if not messages or messages[-1]["role"] != "user":
-        raise RowError("the last message must be the user's")
-    if not messages[-1]["content"].strip():
-        raise RowError("the question is empty")
-    try:
-        "".join(message["content"] for message in messages).encode()
-    except UnicodeEncodeError:
-        raise RowError("the question holds half of a surrogate pair") from None
-    return messages
-
-
-def _message(item: Any) -> dict[str, str]:
-    fields = item if isinstance(item, dict) else {}
-    message = {name: fields.get(name) or _find(fields, (name,))[1] for name in ("role", "content")}
-    if not all(isinstance(value, str) for value in message.values()):
-        raise RowError(_NOT_A_QUESTION)
-    return message

@@ -2,6 +2,7 @@
 
 from xdapo import config as c
 from xdapo.config.judging import AnyJudger
+from xdapo.judge.any_gold import AnyGold
 from xdapo.judge.combined import AfterMarker, SourceJudger, WeightedJudger
 from xdapo.judge.function import FunctionJudger, GroupJudger
 from xdapo.judge.math.judger import MathJudger
@@ -17,9 +18,9 @@ def build_judger(config: AnyJudger, is_inner: bool = False) -> Judger:
     judger: Judger
     match config:
         case c.MathJudger():
-            judger = MathJudger(config)
+            judger = AnyGold(MathJudger(config))
         case c.StrictJudger():
-            judger = StrictJudger()
+            judger = AnyGold(StrictJudger())
         case c.StyleJudger():
             judger = StyleJudger()
         case c.FunctionJudger():

@@ -42,6 +42,11 @@ def overlong_penalty(config: Overlong | None, length: int, max_tokens: int) -> f
     return -config.penalty * min(max(depth, 0.0), 1.0)
 
 
+def _started_turn(problem: Problem, rollout: Rollout) -> str:
+    """Returns the part of the judged turn that stood in the prompt, such as `Answer:`."""
+    return "" if rollout.observations else problem.started_turn
+
+
 class Scorer:
     """Judges finished rollouts, and stops the run if the judger fails on too many."""
 
@@ -80,7 +85,7 @@ class Scorer:
         if not all(rollout.is_judged for rollout in group.rollouts):
             await self._score(group.problem, group.rollouts, version)
         verdicts = dict(group.verdicts())
-        unread = [rollout for rollout in verdicts if self._was_unread(rollout)]
+        unread = [rollout for rollout in verdicts if self._was_unread(group.problem, rollout)]
         judged = [verdict for rollout, verdict in verdicts.items() if rollout not in unread]
         for rollout in unread:
             rollout.verdict = at_most(verdicts[rollout], judged)
@@ -90,18 +95,19 @@ class Scorer:
     def _is_cut_off(self, rollout: Rollout) -> bool:
         return rollout.finish is FinishReason.LENGTH and self._config.cut_off == "wrong"
 
-    def _was_unread(self, rollout: Rollout) -> bool:
+    def _was_unread(self, problem: Problem, rollout: Rollout) -> bool:
         """Returns whether the rollout has the default reward: it is cut off, or has no marker."""
         if self._is_cut_off(rollout):
             return True
         if self._config.after is None or (rollout.verdict and rollout.verdict.answer != ""):
             return False
-        return self._config.after not in self._decoder.last_turn(rollout)
+        text = _started_turn(problem, rollout) + self._decoder.last_turn(rollout)
+        return self._config.after not in text
 
     async def _score(self, problem: Problem, rollouts: Sequence[Rollout], version: int) -> None:
         """Judges the rollouts in one call, and sets all of their results at once."""
         read = [rollout for rollout in rollouts if not self._is_cut_off(rollout)]
-        responses = [await self._response(rollout, version) for rollout in read]
+        responses = [await self._response(problem, rollout, version) for rollout in read]
         judged = await self._judger.score(responses, problem) if read else []
         results = dict(zip(read, judged, strict=True))
         for rollout in rollouts:
@@ -113,14 +119,14 @@ class Scorer:
         if judged:
             self._check_error_rate(judged)
 
-    async def _response(self, rollout: Rollout, version: int) -> Response:
+    async def _response(self, problem: Problem, rollout: Rollout, version: int) -> Response:
         if len(rollout.ids) <= _MAX_INLINE_TOKENS:
             text = self._decoder.last_turn(rollout)
         else:
             text = await asyncio.to_thread(self._decoder.last_turn, rollout)
         assert rollout.finish
         return Response(
-            text,
+            _started_turn(problem, rollout) + text,
             rollout.finish,
             rollout.ids,
             step=version + 1 if self._is_training else version,

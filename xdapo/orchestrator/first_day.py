@@ -32,9 +32,8 @@ def find_first_day(run: Path, experiment: Experiment, model: ModelSource) -> dat
         instructions = environment.instructions if environment else None
         for offset in sorted(range(-_DAYS_SEARCHED, _DAYS_SEARCHED), key=abs):
             day = oldest + timedelta(days=offset)
-            [prompt] = Renderer(experiment.data, model.tokenizer, instructions, day).encode(
-                [problem]
-            )
+            renderer = Renderer(experiment.data, model.tokenizer, instructions, day, is_legacy=True)
+            [prompt] = renderer.encode([problem])
             if np.array_equal(prompt, problem.prompt):
                 return day
     log.warning(

@@ -25,7 +25,7 @@ class SampleFormatter:
             row = {
                 "problem_id": group.problem.id,
                 "group": group.number,
-                "problem": group.problem.messages[-1]["content"],
+                "problem": group.problem.question,
                 "gold": group.problem.answer,
                 "response": text,
                 "answer": verdict.answer if verdict else None,

@@ -81,8 +81,8 @@ def prepare(
     if trains:
         check_trackers(experiment.trackers)
     hardware = assume_hardware(experiment, gpu) if gpu else choose_hardware(experiment)
-    sources = read_sources(experiment, trains)
     origin = origin or find_origin(experiment)
+    sources = read_sources(experiment, trains, is_legacy=origin.has_legacy_reading)
     model = find_model(experiment.model, not gpu, origin.uses_adapter_tokenizer)
     model = replace(model, chat_template=exported_chat_template(experiment.data, model.tokenizer))
     check_model_fits(experiment, model, hardware.device)
@@ -94,7 +94,7 @@ def prepare(
     now = origin.time
     if now is None and origin.run:
         now = find_first_day(origin.run, experiment, model)
-    task = TaskSetup(experiment, model, sources, now)
+    task = TaskSetup(experiment, model, sources, now, origin.has_legacy_reading)
     if trains:
         _log_training_notices(experiment, task)
     placement = place(experiment, hardware.gpus)

@@ -36,6 +36,7 @@ class TaskSetup:
         model: ModelSource,
         sources: LoadedSources,
         now: datetime | None,
+        is_legacy: bool = False,
     ) -> None:
         self.now = now  # the time that the chat template reads
         self._experiment = experiment
@@ -44,7 +45,7 @@ class TaskSetup:
         self._judger = build_judger(experiment.judger)
         self._environment = environment = build_environment(experiment.agent)
         instructions = environment.instructions if environment else None
-        self._renderer = Renderer(experiment.data, model.tokenizer, instructions, now)
+        self._renderer = Renderer(experiment.data, model.tokenizer, instructions, now, is_legacy)
         self.corpus: Corpus = make_corpus(experiment, sources, self._renderer, self._judger.accepts)
         added = model.tokenizer.added_tokens_decoder
         special_ids = frozenset(token for token in added if added[token].special)

@@ -84,7 +84,7 @@ def _difficulty(problem: Problem, column: str) -> float:
     if text not in _WORDS:
         raise InputError(
             f"the curriculum needs a number, or easy, medium or hard, in the column {column}, but "
-            f"{problem.messages[-1]['content']!r:.60} has {value!r:.40}. Its columns are: "
+            f"{problem.question!r:.60} has {value!r:.40}. Its columns are: "
             f"{', '.join(problem.columns) or 'none'}"
         )
     return _WORDS[text]

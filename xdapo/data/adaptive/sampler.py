@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from xdapo.config import Experiment
 from xdapo.data.adaptive.curriculum import Curriculum
 from xdapo.data.adaptive.temperature import TemperatureController
+from xdapo.data.messages import with_template
 from xdapo.data.prompts import Renderer
 from xdapo.data.sampler import MixturePart, ProblemSampler, derive_seed
 from xdapo.types import Group, Problem
@@ -79,9 +80,10 @@ class AdaptiveSampler(ProblemSampler):
         config, rng = self._experiment.augmentation, random.Random(derive_seed(self._seed, number))
         if not config or rng.random() >= config.probability:
             return problem
-        *earlier, last = problem.messages
-        text = rng.choice(config.templates).replace("{problem}", last["content"])
-        changed = replace(problem, messages=[*earlier, {**last, "content": text}])
+        if not problem.question:
+            return problem
+        template = rng.choice(config.templates)
+        changed = replace(problem, messages=with_template(problem.messages, template))
         [prompt] = self._renderer.encode([changed])
         fits = len(prompt) <= self._experiment.data.max_prompt_tokens
         return replace(changed, prompt=prompt) if fits else problem
