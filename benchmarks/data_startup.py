@@ -1,9 +1,9 @@
 """Time and peak memory until DAPO-Math-17k, with its 100 repeats, is ready to train.
 
-python benchmarks/data_startup.py [FILE] [--repeats 100] [--model NAME]
+python benchmarks/data_startup.py [FILE] [--repeats 100] [--model NAME] [--release FOLDER]
 
 FILE is a copy without the repeats: by default dapo_math_17k.parquet in XDAPO_TEST_DATA. For the
-published file, pass --repeats 1.
+published file, pass --repeats 1. FOLDER is a checkout of an earlier release, to measure beside this.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 
 from peak import peak_bytes
 
-LIMIT_S, LIMIT_GB = 60, 2.0
+LIMIT_S, LIMIT_GB = 30, 1.0
 
 
 def write_repeats(source, target, repeats):
@@ -51,11 +51,22 @@ def get_ready(path, model):
     print(json.dumps(result))
 
 
+def measure(checkout, path, model):
+    """Runs a checkout's own copy of this script, on its own code."""
+    script = checkout / "benchmarks" / Path(__file__).name
+    command = [sys.executable, script, path, f"--model={model}", "--read"]
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    started = time.perf_counter()
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment).stdout
+    return json.loads(output) | {"seconds": round(time.perf_counter() - started, 1)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?")
     parser.add_argument("--repeats", type=int, default=100)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--release", type=Path)
     parser.add_argument("--write", help=argparse.SUPPRESS)
     parser.add_argument("--read", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -73,12 +84,13 @@ def main():
         if args.repeats > 1:
             subprocess.run([*this, path, f"--write={folder}/repeated.parquet"], check=True)
             path = f"{folder}/repeated.parquet"
-        started = time.perf_counter()
-        output = subprocess.run([*this, path, "--read"], check=True, stdout=subprocess.PIPE).stdout
-        seconds = round(time.perf_counter() - started, 1)
-        result = {"file_mb": round(os.path.getsize(path) / 1e6), **json.loads(output)}
-    print(json.dumps(result | {"seconds": seconds}, indent=2))
-    return 0 if seconds < LIMIT_S and result["peak_gb"] < LIMIT_GB else 1
+        result = {"file_mb": round(os.path.getsize(path) / 1e6)}
+        result |= measure(Path(__file__).resolve().parents[1], path, args.model)
+        if args.release:
+            result["release"] = release = measure(args.release.resolve(), path, args.model)
+            result["ratios"] = {k: round(result[k] / release[k], 2) for k in ("seconds", "peak_gb")}
+    print(json.dumps(result, indent=2))
+    return 0 if result["seconds"] < LIMIT_S and result["peak_gb"] < LIMIT_GB else 1
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import string
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -121,6 +121,16 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>", chat_template=CHAT_TEMPLATE
     )
+
+
+def with_bos(tokenizer):
+    """Makes the tokenizer begin plain text with `<s>`, and its chat template too."""
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", tokenizer.bos_token_id)]
+    )
+    tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
+    return tokenizer
 
 
 def save_model(folder, name="llama", dtype=torch.float32, eos_bias=1.3, **changes):

@@ -99,4 +99,4 @@ def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
             check_unpacked_size(size := size + len(piece), file.tell())
         file.seek(0)
         content = xopen(file, "rb", threads=0)
-    return io.BufferedReader(content)  # type: ignore[type-var]
+    return io.BufferedReader(content)  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 from datasets import load_dataset_builder
 from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
+from datasets.naming import filenames_for_dataset_split
 from datasets.utils.metadata import MetadataConfigs
 from huggingface_hub import DatasetCard, get_cached_repo_tree, snapshot_download
 from huggingface_hub.errors import (
@@ -61,20 +62,16 @@ def _download(name: str, files: list[str]) -> Path:
 def _left_by_load_dataset(source: Source, held_out: bool) -> tuple[Path, list[str]]:
     """Finds a split in the cache of `datasets`: its own files if they are kept, else the copy."""
     builder = load_dataset_builder(str(source.path), source.subset)
-    folder = Path(builder.cache_dir)
     with suppress(OSError, InputError):
         own = Path(snapshot_download(str(source.path), repo_type="dataset", local_files_only=True))
         listed = [str(file.relative_to(own)) for file in own.rglob("*")]
         return own, _choose_files(source, own, listed, held_out, is_legacy=False)
     if builder.info.builder_name in ("json", "csv"):
-        log.warning(
-            "%s: only the copy that `datasets` made is cached, where 025 may be 25", source.name
-        )
-    splits = {
-        str(split): [Path(part["filename"]).name for part in info.file_instructions]
-        for split, info in builder.info.splits.items()
-    }
-    return folder, splits[choose_split(source, splits, held_out)]
+        log.warning("%s: only the copy of `datasets` is cached, where 025 may be 25", source.name)
+    split = choose_split(source, {name: ["cached"] for name in builder.info.splits}, held_out)
+    shards = builder.info.splits[split].shard_lengths
+    names = filenames_for_dataset_split("", builder.dataset_name, split, "arrow", shards)
+    return Path(builder.cache_dir), names
 
 
 def _choose_files(
@@ -89,12 +86,9 @@ def _choose_files(
 
 def _splits(source: Source, card: Path, names: list[str], is_legacy: bool) -> Splits:
     """Returns the splits of the source's subset, as `datasets` finds them."""
-    subsets, subset = {}, {}
-    if card.exists():
-        subsets = MetadataConfigs.from_dataset_card_data(DatasetCard.load(card).data)
-    if subsets:
-        subset = subsets.get(source.subset or subsets.get_default_config_name())
-        if subset is None:
+    subset, metadata = {}, DatasetCard.load(card).data if card.exists() else {}
+    if subsets := MetadataConfigs.from_dataset_card_data(metadata):
+        if (subset := subsets.get(source.subset or subsets.get_default_config_name())) is None:
             lack = f"has no subset {source.subset}" if source.subset else "needs a subset"
             raise InputError(f"{source.path} {lack}: choose one of {', '.join(subsets)}")
     else:

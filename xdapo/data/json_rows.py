@@ -61,9 +61,9 @@ def _lists_of_rows(whole: Row, parser: RowParser, name: str = "") -> dict[str, l
         return {}
     if (rows := _frame_rows(whole)) and parser.may_be_row(rows[0]):
         return {name: rows}
-    lists = {}
+    lists: dict[str, list[Any]] = {}
     for inner, member in whole.items():
-        if isinstance(member, dict):
+        if isinstance(member, dict) and inner != "schema":  # pandas' lists the columns
             lists |= _lists_of_rows(member, parser, inner)
         elif isinstance(member, list) and member and parser.may_be_row(member[0]):
             lists[f"another {inner}" if inner in lists else inner] = member

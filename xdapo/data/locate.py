@@ -59,8 +59,7 @@ def locate(source: Source, *, held_out: bool, is_legacy: bool = False) -> list[D
         raise InputError(f"{source.path} holds no file that ends in {', '.join(SUFFIXES)}")
     names = in_subset(source, names)
     if all(name.endswith(".arrow") for name in names) and (saved := _saved_splits(source)):
-        [folder] = saved[choose_split(source, saved, held_out)]
-        return [DataFile(Path(folder), folder)]
+        return [DataFile(Path(name), name) for name in saved[choose_split(source, saved, held_out)]]
     splits = splits_by_name(source, names, is_legacy)
     chosen = splits[choose_split(source, splits)]
     left = _first_few(sorted(paths.keys() - chosen))

@@ -202,7 +202,7 @@ class _EmptyRows:
         for lack, count in self._counts.items():
             (cause, row), share = self._first[lack], f"{count} of {total} rows"
             if count > total * _MOST_EMPTY[lack]:
-                raise RowError(f"{cause} ({share} have no {lack})", row)
+                raise RowError(f"{cause} ({share} have no {lack})" if count > 1 else cause, row)
             log.warning(
                 "%s: dropped %s that have no %s (row %d: %s)", file, share, lack, row, cause
             )

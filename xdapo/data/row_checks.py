@@ -54,9 +54,10 @@ class RowChecks:
     def __init__(self, source: Source, are_episodes: bool, is_legacy: bool) -> None:
         self._source, self._is_legacy = source, is_legacy
         self._checks_columns = not (source.prompt or are_episodes)
+        self._checked: set[int] = set()
         self._found: dict[str, tuple[int, str, str]] = {}  # by kind: count, first place, details
 
-    def note(self, kind: str, place: str, details: str) -> None:
+    def _note(self, kind: str, place: str, details: str) -> None:
         """Counts a row. `kind` continues "3 rows", and `details` are shown for the first."""
         count, place, details = self._found.get(kind, (0, place, details))
         self._found[kind] = count + 1, place, details
@@ -75,6 +76,9 @@ class RowChecks:
     def check(self, row: Row, parsed: ParsedRow, place: str) -> None:
         """Notes the doubts about a row, or raises `RowError` if it cannot be right."""
         text = "\n\n".join(message["content"] for message in parsed.messages)
+        if (key := hash((text, parsed.answer, *_filled(row)))) in self._checked:
+            return  # a file may hold each row 100 times
+        self._checked.add(key)
         if isinstance(row, TableRow):
             self._check_cell(parsed, row.separator, place)
         golds = [
@@ -82,21 +86,23 @@ class RowChecks:
         ]
         if shown := next(filter(None, map(_lost_backslash, [text, *_leaves(golds)])), None):
             advice = "In JSON and in Python, double each backslash"
-            self.note("seem to have lost a backslash of their LaTeX", place, f"{shown!r}. {advice}")
+            self._note(
+                "seem to have lost a backslash of their LaTeX", place, f"{shown!r}. {advice}"
+            )
         if media := [name for name in _filled(row) if _MEDIA.fullmatch(normalize_name(name))]:
             if _PLACEHOLDER.search(text) and not self._is_legacy:
                 raise RowError(f"the question refers to the column {media[0]}, but {TEXT_ONLY}")
             if self._checks_columns:
-                self.note(f"are asked without their column {media[0]}", place, TEXT_ONLY)
+                self._note(f"are asked without their column {media[0]}", place, TEXT_ONLY)
         if self._checks_columns and (unused := self._unused_columns(parsed, text)):
             kind = f"are asked without {', '.join(unused)}, which seems part of the question"
             advice = f"To ask with it, set data.prompt: {_suggest_prompt(row, parsed, unused)}"
-            self.note(kind, place, advice)
+            self._note(kind, place, advice)
         if parsed.messages and parsed.messages[-1]["role"] == "assistant":
             turn = parsed.messages[-1]["content"].strip()
             if parsed.answer and parsed.answer in (stated_result(turn), *_WORD.findall(turn)[-1:]):
                 advice = "the response will continue it. To ask afresh, leave it out in data.prompt"
-                self.note("end in an assistant's turn that gives the answer", place, advice)
+                self._note("end in an assistant's turn that gives the answer", place, advice)
 
     def _check_cell(self, parsed: ParsedRow, separator: str, place: str) -> None:
         """Looks for an answer that a spreadsheet has changed, or made ambiguous."""
@@ -111,7 +117,7 @@ class RowChecks:
             )
         if _DATE_OR_TIME.fullmatch(answer):
             details = f"{answer}. If a spreadsheet made that of a fraction or a ratio, {advice}"
-            self.note("have a date or a time as their answer", place, details)
+            self._note("have a date or a time as their answer", place, details)
 
     def _unused_columns(self, parsed: ParsedRow, text: str) -> list[str]:
         """Returns the columns whose names make them part of a question that lacks their text."""

@@ -100,7 +100,7 @@ class RowParser:
         return any(normalize_name(column) in (name, name.partition(".")[0]) for name in names)
 
     def parse(self, row: Row) -> ParsedRow:
-        """Splits a row, or raises `NoQuestionError` or `NoAnswerError` if it needs what it lacks."""
+        """Splits a row, or raises `NoQuestionError` or `NoAnswerError` if it lacks one."""
         question_column, question, messages = None, None, []
         try:
             question_column, question = self._question(row)

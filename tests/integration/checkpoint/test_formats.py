@@ -1,5 +1,6 @@
 """Run folders that earlier commits wrote, each with its model, data and config."""
 
+import json
 import tarfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from paths import TESTS
 from project import lines, train, weights
 
 from xdapo.checkpoint.frames import FORMAT_VERSION
+from xdapo.cli import run_command
 from xdapo.monitor.dashboard import samples
 from xdapo.monitor.dashboard.overview import states
 from xdapo.monitor.dashboard.reader import RunReader
@@ -59,3 +61,30 @@ def test_a_killed_run_goes_on_from_its_checkpoint_and_journal(unpack, name, caps
     # Step 4's log-probs come from the journal, so they match only if the weights are the same.
     assert rows[4]["mismatch/fresh_abs_mean"] < 1e-4
     assert not weights(RUN / "hf/final").equal(weights("model"))
+
+
+def test_a_stored_run_keeps_its_reading_of_the_data_and_a_new_one_is_corrected(unpack, capsys):
+    """Its data/ has a row or a file for each correction that docs/resume.md lists."""
+
+    def reading(*overrides):
+        assert run_command(["check", "tiny.py", "--json", *overrides]) == 0
+        report = json.loads(capsys.readouterr().out)
+        return report["data_digest"], report["sources"][0]["files"]
+
+    unpack("misread-0cdb1cb")
+    stored = json.loads((RUN / "config.json").read_text())["data_digest"]
+    for steps in (3, 4):  # the second resume goes by what the first has stored
+        assert train(f"steps={steps}") == 0
+        assert "the training data" not in capsys.readouterr().err
+    assert reading() == (stored, 3)
+    assert "['4']" in {row["gold"] for row in lines("samples/step-*")}
+
+    assert train("steps=1", "work_dir=new") == 2
+    assert "not supported" in capsys.readouterr().err
+    Path("data/images.jsonl").unlink()
+    assert train("steps=1", "work_dir=new") == 0
+    assert train("steps=2", "work_dir=new") == 0
+    assert {row["gold"] for row in lines("samples/step-*", "new")} == {"4"}
+    fork = ["work_dir=fork", f"checkpoint.start_from={RUN}/checkpoints/step-4"]
+    assert reading(*fork) == reading("work_dir=new")
+    assert reading(*fork)[1] == 4

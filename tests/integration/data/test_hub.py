@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import datasets
 import pytest
 from huggingface_hub import constants
 
@@ -44,6 +46,8 @@ configs:
 HUB = {
     "org/carded": ["README.md", "main/a-0.jsonl", "main/a-1.jsonl", "main/b.csv", "more/c.jsonl"],
     "org/bare": [".gitattributes", "data/train-0.jsonl", "data/validation-0.jsonl"],
+    "org/topics": [f"data/{name}-00000-of-00001.jsonl" for name in ("algebra", "geometry")],
+    "org/loose": ["problems.jsonl", "test.jsonl"],
     "org/exam": ["test.csv"],
     "org/script": ["script.py"],
 }
@@ -89,6 +93,8 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
+        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -103,7 +109,10 @@ def test_a_hub_name_fetches_one_split_of_one_subset(hub):
     assert read("org/bare") == ["data/train-0.jsonl"]
     assert read("org/bare", held_out=True) == ["data/validation-0.jsonl"]
     assert read("org/exam") == ["test.csv"]
+    assert read("org/topics", split="geometry") == HUB["org/topics"][1:]
+    assert read("org/loose") == ["problems.jsonl"]
     for path, source, cause in [
+        ("org/topics", {}, "several splits, which are never merged: algebra"),
         ("org/carded", {}, "needs a subset: choose one of main, hard"),
         ("org/carded", {"subset": "main", "split": "dev"}, "no split dev; it has train"),
         ("org/script", {}, "has no JSON, parquet, CSV or TSV files"),
@@ -128,3 +137,24 @@ def test_check_downloads_what_a_run_then_reads_offline(hub, monkeypatch, capsys)
     next(Path("cache").glob("*/snapshots/*/main/a-1.jsonl")).unlink()
     with pytest.raises(InputError, match="cache lacks it"):
         read("org/carded", subset="main")
+
+
+def test_what_load_dataset_has_cached_is_read_offline(hub, monkeypatch, tmp_path, caplog):
+    """It leaves the repository's files, but no list of them, and its own copy in Arrow."""
+    names = ["train.csv", "test.csv"]
+    repository = tmp_path / "cache/datasets--org--sums"
+    for folder in (repository / "snapshots" / COMMIT, tmp_path / "sums"):
+        folder.mkdir(parents=True)
+        for name in names:
+            (folder / name).write_text(content(name))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(COMMIT)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    datasets.load_dataset(str(tmp_path / "sums"))
+    (tmp_path / "datasets/sums").rename(tmp_path / "datasets/org___sums")
+    assert read("org/sums") + read("org/sums", held_out=True) == names
+    shutil.rmtree(repository)
+    [problem] = read_problems("org/sums", c.Data(), held_out=True)
+    assert (problem.question, problem.answer) == ("test.csv", "25")
+    assert "where 025 may be 25" in caplog.text

@@ -5,11 +5,17 @@ import gzip
 import io
 import json
 import random
+from datetime import datetime
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from datasets import Dataset, DatasetDict
+from openpyxl import Workbook
+from xopen import xopen
 
 from xdapo import config as c
 from xdapo.data import json_rows
@@ -24,6 +30,7 @@ ROWS = [
     {"question": "None", "answer": "9007199254740993", "level": "NA"},
 ]
 CLEAN = [(row["question"], row["answer"], {"level": row["level"]}) for row in ROWS]
+HEADER = list(ROWS[0])
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
@@ -37,6 +44,26 @@ def table(separator=",", header=("question", "answer", "level"), rows=ROWS, **di
 def parquet(rows, **options):
     sink = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(rows), sink, **options)
+    return sink.getvalue()
+
+
+def compressed(text, kind):
+    sink = io.BytesIO()
+    with xopen(sink, "wb", format=kind, threads=0) as file:
+        file.write(text.encode())
+    return sink.getvalue()
+
+
+def workbook(**sheets):
+    """A cell that is a pair has a value and a number format."""
+    book, sink = Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for number, row in enumerate(rows, start=1):
+            for place, given in enumerate(row, start=1):
+                value, form = given if isinstance(given, tuple) else (given, "General")
+                sheet.cell(number, place, value).number_format = form
+    book.save(sink)
     return sink.getvalue()
 
 
@@ -61,6 +88,12 @@ TEXTS = {
     "array.jsonl": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"by": [{"name": "x"}], "v": 1.5, "data": ROWS, "tags": []}),
     "wrapped_twice.json": json.dumps({"meta": {}, "result": {"items": ROWS}}, indent=1),
+    **{
+        f"pandas_{orient}.json": pd.DataFrame(ROWS, index=[7, 10, 2, 3]).to_json(orient=orient)
+        for orient in (None, "index", "split")
+    },
+    "pandas_table.json": pd.DataFrame(ROWS).to_json(orient="table", index=False),
+    "columns.json": json.dumps(pd.DataFrame(ROWS).to_dict("list")),
     "commas.csv": table(),
     "semicolons.csv": table(";"),
     "tabs.csv": table("\t"),
@@ -94,6 +127,85 @@ def test_parquet_reads_like_the_others(read):
     assert read("a.parquet", parquet(ROWS, row_group_size=3)) == CLEAN
 
 
+@pytest.mark.parametrize("kind", ["gz", "zst", "bz2", "xz"])
+def test_compression_does_not_matter_and_nor_does_its_suffix(read, kind):
+    assert read(f"a.jsonl.{kind}", compressed(JSONL, kind)) == CLEAN
+    assert read(f"a.TSV.{kind.upper()}", compressed(table("\t"), kind)) == CLEAN
+    assert read("a.jsonl", compressed(JSONL, kind)) == CLEAN
+    assert read(f"a.jsonl.{kind}", JSONL) == CLEAN  # as a browser may save it
+    bomb = compressed("question,answer\n" + ("q" * 9000 + ",1\n") * 1000, kind)
+    with pytest.raises(InputError, match="over 200 times its size"):
+        read(f"a.csv.{kind}", bomb)
+
+
+@pytest.mark.parametrize("open_writer", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_an_arrow_file_reads_like_the_others(read, open_writer):
+    sink, content = io.BytesIO(), pa.Table.from_pylist(ROWS)
+    with open_writer(sink, content.schema) as writer:
+        writer.write_table(content)
+    assert read("a.arrow", sink.getvalue()) == CLEAN
+
+
+def test_a_folder_of_save_to_disk_gives_one_split_and_none_of_its_caches(tmp_path):
+    def answers(name, held_out=False, **source):
+        problems = read_problems(c.Source(tmp_path / name, **source), c.Data(), held_out=held_out)
+        return [problem.answer for problem in problems]
+
+    whole, golds = Dataset.from_list(ROWS), [row["answer"] for row in ROWS]
+    whole.save_to_disk(tmp_path / "one", num_shards=2)
+    Dataset.load_from_disk(tmp_path / "one").map(lambda row: {"answer": "cached"})
+    assert answers("one") == answers("one/*") == golds
+    parts = {"train": [0, 1], "test": [2], "algebra": [3]}
+    DatasetDict({k: whole.select(v) for k, v in parts.items()}).save_to_disk(tmp_path / "all")
+    assert (answers("all"), answers("all", held_out=True)) == (golds[:2], golds[2:3])
+    assert answers("all", split="algebra") == answers("all/algebra") == golds[3:]
+    next(tmp_path.glob("one/data-00001*")).unlink()
+    with pytest.raises(InputError, match="one: not a whole Arrow"):
+        answers("one")
+
+
+def test_a_workbook_gives_the_sheet_that_holds_problems(read):
+    rows = [[], ["Problems"], HEADER, *([*row.values(), "a note"] for row in ROWS), [None, " "]]
+    assert read("a.xlsx", workbook(notes=[["Read me"]], data=rows)) == CLEAN
+    both = workbook(easy=rows[:5], hard=[HEADER, *rows[5:]])
+    assert read("a.xlsx", both, split="hard") == CLEAN[2:]
+    with pytest.raises(InputError, match=r"several sheets.*split=easy"):
+        read("a.xlsx", both)
+
+
+def test_a_workbooks_cells_are_read_as_they_show(read, caplog):
+    cells = [25, 25.0, 0.1 + 0.2, 1e-7, (0.07, "0%"), True, (datetime(2026, 1, 2), "d-mmm")]
+    rows = [HEADER, *([f"q{n}_x000D_\n?", cell] for n, cell in enumerate(cells))]
+    found = read("a.xlsx", workbook(a=rows))
+    golds = ["25", "25", "0.3", "0.0000001", "7%", "True", "2026-01-02"]
+    assert found == [(f"q{n}\n?", gold, {"level": ""}) for n, gold in enumerate(golds)]
+    assert "a date or a time as their answer (the first at row 8)" in caplog.text
+
+
+def test_a_workbook_of_notes_beside_the_data_is_left_with_a_warning(read, caplog):
+    read("a.jsonl", JSONL)
+    Path("notes.xlsx").write_bytes(workbook(a=[["To do"]]))
+    Path("~$notes.xlsx").write_text("a lock")
+    assert len(read_problems(".", c.Data())) == len(ROWS)
+    assert "notes.xlsx is not read" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "questions",
+    [
+        ['"Six" has how many letters?', "b"],
+        ['"Never closed', "b", "c"],
+        ['"Opened here', 'and closed here"', "c"],
+        ['"a" or "b"?', '"c" or "d"', 'and 5"'],
+    ],
+)
+def test_a_tsv_cell_may_open_with_a_quote(read, questions):
+    expected = [(question, str(n), {}) for n, question in enumerate(questions)]
+    rows = [("question", "answer"), *(row[:2] for row in expected)]
+    assert read("a.tsv", "".join(f"{q}\t{a}\n" for q, a in rows)) == expected
+    assert read("a.tsv", "\n".join(f"{a}\t{q}" for q, a in rows)) == expected
+
+
 def test_a_float32_gold_keeps_its_digits(read):
     rows = [{"question": "q", "answer": np.float32(0.1)}]
     assert read("a.parquet", parquet(rows)) == [("q", "0.1", {})]
@@ -112,6 +224,7 @@ def test_the_limit_is_on_a_row_and_not_on_the_array_or_object_around_it(read, mo
     monkeypatch.setattr(json_rows, "_PIECE", 100)
     assert read("a.json", json.dumps(ROWS * 20)) == CLEAN
     assert read("a.json", json.dumps({"name": "x", "data": ROWS * 20})) == CLEAN
+    assert read("a.json", pd.DataFrame(ROWS * 20).to_json()) == CLEAN
     with pytest.raises(InputError, match="row 1: larger than the limit"):
         read("a.json", json.dumps({"prompt": "x", "tests": ROWS * 20}))
 
@@ -169,7 +282,7 @@ BROKEN = [
     ("a.jsonl", '{"question": "q", "answer": 1, "Answer": 2}', "row 1: the columns.*disagree"),
     ("a.jsonl", '{"question": "q", "answer": 1e99999999999999999999}', "row 1: a number is too"),
     ("a.jsonl", f"{GOOD}\n".encode() * 9000 + b"\xe9", "row 9001: byte 0xe9 is not UTF-8"),
-    ("a.jsonl", GOOD.encode("utf-16-le"), "row 1: .*encoding=utf-16-le"),
+    ("a.jsonl", '{"question": "\\sqrt 4", "answer": 2}', "row 1: .*double each backslash"),
     ("a.csv", b"question,answer\n" + b"q,1\n" * 9000 + b"\xe9,1\n", "row 9002: .*encoding=cp1252"),
     ("a.csv", "question,answer\nq,1,200\n", "row 2: the header has 2 cells, but this has 3"),
     ("a.csv", 'id,question,answer\n1,"q\nq",1\nr,2\n', "row 4: the header has 3 cells"),
@@ -185,9 +298,15 @@ BROKEN = [
     ("a.csv", "prompt,answer\n[{'role': 'user',1\n", "row 2: a value looks like JSON"),
     ("a.csv", b"PK\x03\x04", "workbook"),
     ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "not a whole gzip file"),
+    ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "not a whole compressed file"),
     ("a.parquet.gz", gzip.compress(parquet(ROWS)), "compressed twice"),
-    ("a.parquet", parquet([*ROWS, {"question": "q"}]), "row 5: no value"),
+    ("a.parquet", parquet([*ROWS, {"answer": "1"}]), "row 5: no value"),
+    ("a.jsonl.zst", compressed(JSONL, "zst")[:-9], "not a whole compressed file"),
+    ("a.arrow", b"\xff\xff\xff\xff" + b"x" * 40, "not a whole Arrow file"),
+    ("a.xls", b"\xd0\xcf\x11\xe0", "save it as a plain .xlsx"),
+    ("a.xlsx", workbook(a=[["frage", "art"]]), "in the sheet a, no header has .*frage,art"),
+    ("a.xlsx", workbook(a=[HEADER, ["q", "#DIV/0!", 1]]), "row 2: a spreadsheet seems"),
+    ("a.xlsx", workbook(a=[HEADER, ["q", 2**53 + 1, 1]]), "row 2: a spreadsheet seems"),
 ]
 
 
@@ -201,6 +320,8 @@ def test_damaged_files_are_read_or_refused_but_never_crash(read):
     rng = random.Random(0)
     samples = {name: TEXTS[name].encode() for name in ("lines.jsonl", "wrapped.json", "title.csv")}
     samples |= {"a.parquet": parquet(ROWS), "a.csv.gz": gzip.compress(table().encode(), mtime=0)}
+    samples |= {"a.xlsx": workbook(a=[HEADER, ["q", 1]]), "a.json.zst": compressed(JSONL, "zst")}
+    samples["pandas.json"] = TEXTS["pandas_None.json"].encode()
     refused = 0
     for name, content in [*samples.items()] * 60:
         at = rng.randrange(len(content))
@@ -233,11 +354,6 @@ def test_an_endless_row_is_refused_without_being_read_to_its_end(tmp_path, name,
         file.truncate(1 << 36)  # sparse, and more than memory holds
     with pytest.raises(InputError, match="larger than the limit"):
         read_problems(str(tmp_path / name), c.Data())
-
-
-def test_a_gzip_bomb_is_refused(read):
-    with pytest.raises(InputError, match=r"a\.csv\.gz.*over 200 times its size"):
-        read("a.csv.gz", gzip.compress(b"question,answer\n" + (b"q" * 9000 + b",1\n") * 1000))
 
 
 def test_nesting_is_limited_in_every_format(read):

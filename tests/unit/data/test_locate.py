@@ -85,3 +85,17 @@ def test_what_a_folder_lacks_is_named():
     ]:
         with pytest.raises(InputError, match=cause):
             read(path, **source)
+
+
+@pytest.mark.parametrize(
+    "word", ["evaluate_expressions", "testimony", "validity", "trains", "held_karp", "devices"]
+)
+def test_a_word_that_only_begins_like_a_split_names_none(word):
+    write("d/add.jsonl", f"d/{word}.jsonl")
+    assert read("d") == read("d", split="train") == ["d/add.jsonl", f"d/{word}.jsonl"]
+
+
+@pytest.mark.parametrize("word", ["evaluation", "held-out", "HeldOut", "testmini", "evaluate"])
+def test_a_test_split_is_found_under_its_other_names(word):
+    write("d/train.jsonl", f"d/{word}.jsonl")
+    assert read("d", split="test") == [f"d/{word}.jsonl"]

@@ -1,5 +1,5 @@
 import pytest
-from tiny import make_tokenizer
+from tiny import make_tokenizer, with_bos
 
 from xdapo import config as c
 from xdapo.data.prompts import Renderer
@@ -58,3 +58,49 @@ def test_a_huge_prompt_is_dropped_unread_and_a_long_one_that_fits_is_whole(read)
     config = c.Data(max_prompt_tokens=300, chat_template=None)
     [kept] = Renderer(config, measuring).tokenize(problems, "data")
     assert (len(kept.prompt), max(lengths)) == (300, 15_000)
+
+
+def rendered(read, question, tokenizer=None, **config):
+    tokenizer = tokenizer or make_tokenizer()
+    problems = read([{"prompt": question, "answer": 4}], **config)
+    return tokenizer.decode(Renderer(c.Data(**config), tokenizer).tokenize(problems, "a")[0].prompt)
+
+
+def test_a_prompt_has_one_bos_whatever_the_question_holds(read, caplog):
+    tokenizer = with_bos(make_tokenizer())
+    assert rendered(read, "<s>q", tokenizer, chat_template=None) == "<s>q"
+    assert (
+        rendered(read, "<s><s>q", tokenizer, chat_template=None, template="Q:{problem}") == "<s>Q:q"
+    )
+    assert not caplog.messages
+    assert rendered(read, "<s>q", tokenizer) == "<s>[user]q<eos>[assistant]"
+    assert "1 questions already hold chat markup or a BOS" in caplog.text
+
+
+@pytest.mark.parametrize("question", ["[user]q<eos>", "<|im_start|>user\nq", "[INST] q [/INST]"])
+def test_chat_markup_in_a_question_gets_a_warning(read, caplog, question):
+    assert rendered(read, question, chat_template=None) == question
+    assert not caplog.messages
+    rendered(read, question)
+    assert "data.chat_template=none" in caplog.text
+
+
+def test_the_response_continues_a_started_turn(read):
+    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "<think>So "}]
+    for kwargs in ({}, {"think": True}):
+        assert rendered(read, chat, template_kwargs=kwargs) == "[user]q<eos>[assistant]<think>So "
+    assert rendered(read, chat, chat_template=None) == "q\n\n<think>So "
+
+
+def test_tool_calls_reach_the_chat_template_or_get_a_warning(read, caplog):
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 2}'}}
+    calling = {"role": "assistant", "tool_calls": [call]}
+    chat = [{"role": "user", "content": "q"}, calling, {"role": "tool", "content": "4"}]
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+        "({{ call.function.arguments.a }}){% endfor %}{% endfor %}"
+    )
+    assert (rendered(read, chat, tokenizer), caplog.messages) == ("q(2)4", [])
+    rendered(read, chat)
+    assert "hold tool_calls, which the chat template leaves out" in caplog.text
