@@ -3,7 +3,7 @@
 python benchmarks/data_startup.py [FILE] [--repeats 100] [--model NAME] [--release FOLDER]
 
 FILE is a copy without the repeats: by default dapo_math_17k.parquet in XDAPO_TEST_DATA. For the
-published file, pass --repeats 1. FOLDER is a checkout of an earlier release, to measure beside this.
+published file, pass --repeats 1. FOLDER is a checkout of a release, to measure beside this one.
 """
 
 import argparse

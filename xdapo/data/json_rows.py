@@ -59,13 +59,13 @@ def _lists_of_rows(whole: Row, parser: RowParser, name: str = "") -> dict[str, l
     """Returns the lists of rows that an object holds, by name. It holds none if it is a row."""
     if parser.is_row(whole):
         return {}
-    if (rows := _frame_rows(whole)) and parser.may_be_row(rows[0]):
+    if any(map(parser.may_be_row, rows := _frame_rows(whole))):
         return {name: rows}
     lists: dict[str, list[Any]] = {}
     for inner, member in whole.items():
         if isinstance(member, dict) and inner != "schema":  # pandas' lists the columns
             lists |= _lists_of_rows(member, parser, inner)
-        elif isinstance(member, list) and member and parser.may_be_row(member[0]):
+        elif isinstance(member, list) and any(map(parser.may_be_row, member)):
             lists[f"another {inner}" if inner in lists else inner] = member
     return lists
 

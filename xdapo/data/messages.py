@@ -46,7 +46,8 @@ def read_messages(question: Any, is_legacy: bool) -> Messages:
     messages = [_message(parse_json_text(item), is_legacy) for item in items]
     asked = [message["content"] for message in messages if message["role"] == "user"]
     if messages and not asked:
-        raise RowError("one of the messages must be the user's")
+        roles = ", ".join(message["role"] for message in messages)
+        raise RowError(f"one of the messages must be the user's, but they are from {roles:.80}")
     if not asked or not asked[-1].strip():
         raise NoQuestionError("the question is empty")
     if messages[-1]["role"] not in ("user", "tool", "assistant") or "tool_calls" in messages[-1]:
@@ -99,7 +100,7 @@ def _message(item: Any, is_legacy: bool) -> dict[str, Any]:
         role, content, others = "assistant", "", {"tool_calls": [call]}
     if content is None and "tool_calls" in others:
         content = ""
-    return {"role": _ROLES.get(role.lower(), role), "content": _text(content), **others}
+    return {"role": _ROLES.get(role.strip().lower(), role), "content": _text(content), **others}
 
 
 def _text(content: Any) -> str:

@@ -103,7 +103,8 @@ class Renderer:
     def _warn_of_misfits(self, problems: list[Problem], source: str) -> None:
         """Warns of questions that hold chat markup, and of tool calls that are not shown."""
         if self._template is not None:
-            own = [mark for mark in self._special_texts if mark in self._frame]
+            added = self._tokenizer.added_tokens_decoder.values()
+            own = [t.content for t in added if t.special and t.content in self._frame]
             own.append(self._frame.partition(_PLACEHOLDER)[2].strip())
             marks = [*(re.escape(mark) for mark in own if len(mark) > 2), _CHAT_MARKUP]
             markup = re.compile("|".join(marks))

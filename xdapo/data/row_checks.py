@@ -44,6 +44,8 @@ _DATE_OR_TIME = re.compile(
     r"|\d+:\d\d:00(?: [AP]M)?"
 )
 _DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}\Z)\d+,\d+")
+_LOCAL_NUMBER = re.compile(r"-?\d{1,3}(?:[.\xa0\u202f]\d{3})+,\d+|[\d.,]+-|\([\d.]+\)")
+_TOTAL = re.compile(r"\s*(?:(?:grand |sub)?totals?|sum|average):?\s*", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +120,13 @@ class RowChecks:
         if _DATE_OR_TIME.fullmatch(answer):
             details = f"{answer}. If a spreadsheet made that of a fraction or a ratio, {advice}"
             self._note("have a date or a time as their answer", place, details)
+        if _LOCAL_NUMBER.fullmatch(answer) or (
+            separator != "," and _DECIMAL_COMMA.fullmatch(answer)
+        ):
+            details = f"{answer}. If it is a number, write it as in -1234.5"
+            self._note("have an answer that may be a number in a local format", place, details)
+        if _TOTAL.fullmatch(parsed.messages[-1]["content"] if parsed.messages else ""):
+            self._note("seem to be a total, and no problem", place, "delete that row")
 
     def _unused_columns(self, parsed: ParsedRow, text: str) -> list[str]:
         """Returns the columns whose names make them part of a question that lacks their text."""

@@ -206,3 +206,10 @@ def test_a_date_in_a_tables_gold_gets_a_warning_with_the_row(read, caplog, gold)
     assert read(f"question,answer\na,1/2\nb,3:4\nc,{gold}".encode(), "a.csv")[2].answer == gold
     [warning] = caplog.messages
     assert f"(the first at row 4): {gold}" in warning
+
+
+@pytest.mark.parametrize("line", ["b\t12,5", "b\t1.200,5", "b\t5-", "b\t(5)", "Total\t9"])
+def test_a_local_number_or_a_total_in_a_table_gets_a_warning_with_the_row(read, caplog, line):
+    read(f"question\tanswer\na\t1,200\n{line}".encode(), "a.tsv")
+    [warning] = caplog.messages
+    assert "1 rows" in warning and "(the first at row 3)" in warning
