@@ -74,7 +74,7 @@ def test_a_configs_judger_gets_the_columns_and_its_lines_keep_the_files_order(ju
         ({"gold": "7"}, "named response"),
         ({"gold": "7", "Gold": "8", "response": ""}, "named gold"),
         ({"gold": "7", "response": None}, "must be text"),
-        ({"gold": None, "response": ""}, "not None"),
+        ({"gold": None, "response": ""}, "the answer is empty"),
         ({"gold": " ", "response": ""}, "empty"),
     ],
 )
