@@ -1,7 +1,7 @@
 """The records that the parts of a run hand to each other."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
@@ -28,6 +28,18 @@ class Problem:
     parsed_columns: Mapping[str, Any] = field(default_factory=dict)
     ground_truth: Any = None  # the answer as verl would pass it, which need not be text
     is_chat: bool = True  # False where TRL would see plain text
+    answers: tuple[str, ...] = ()  # the items, where `answer` lists several right ones
+
+    @property
+    def question(self) -> str:
+        """The user's last message, or "" for an episode that has none."""
+        return next((m["content"] for m in reversed(self.messages) if m["role"] == "user"), "")
+
+    @property
+    def started_turn(self) -> str:
+        """The start of the assistant's turn, if the prompt holds one for a response to continue."""
+        is_started = self.messages and self.messages[-1]["role"] == "assistant"
+        return self.messages[-1]["content"] if is_started else ""
 
 
 @dataclass(frozen=True)
@@ -139,6 +151,10 @@ class TokenSequence:
 
     def prompt(self, problem: Problem) -> Prompt:
         return self.own_prompt or Prompt(problem.messages, problem.prompt)
+
+    def as_posed(self, problem: Problem) -> Problem:
+        """Returns the problem with the messages that this sequence was prompted with."""
+        return replace(problem, messages=self.own_prompt.messages) if self.own_prompt else problem
 
     @property
     def num_sampled(self) -> int:

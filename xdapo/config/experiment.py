@@ -18,7 +18,7 @@ from xdapo.config.base import Section, Text, is_function
 from xdapo.config.checkpoint import Checkpoint
 from xdapo.config.data import Data
 from xdapo.config.engine import VLLM, Embedded
-from xdapo.config.judging import AnyJudger, JudgerSection, MathJudger
+from xdapo.config.judging import AnyJudger, JudgerSection, MathJudger, NoJudger
 from xdapo.config.loss import PolicyLoss
 from xdapo.config.model import Model
 from xdapo.config.reporting import DEFAULT_SET, EvalSet, Evaluator, Trackers
@@ -162,7 +162,7 @@ class Experiment(Section):
     @property
     def judging(self) -> JudgerSection:
         """The judger's settings, or with no judger those that leave an episode's reward alone."""
-        return self.judger or JudgerSection(cut_off="judge")
+        return self.judger or NoJudger()
 
     @property
     def has_temperature(self) -> bool:

@@ -54,6 +54,16 @@ class JudgerSection(Section):
         """Raises a ValueError if the judger lacks a setting that only an inner one may lack."""
 
 
+class NoJudger(JudgerSection):
+    """Stands in for `judger=None`: an episode's own reward counts, however the episode ends."""
+
+    cut_off: Literal["wrong", "judge"] = "judge"
+    """No response gets a default reward for being cut off."""
+
+    def needs_gold(self, columns: Mapping[str, Any]) -> bool:
+        return False
+
+
 class MathJudger(JudgerSection):
     """Compares the meaning of a response's answer with the gold
     (docs/judging.md#the-math-judger)."""

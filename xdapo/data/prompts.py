@@ -1,9 +1,11 @@
 """Turns a problem's messages into the token ids that the model is prompted with."""
 
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from jinja2 import TemplateError
 
 from xdapo.config import Data
 from xdapo.data.chat_template import read_chat_template, reads_clock, with_clock_stopped
+from xdapo.data.messages import with_parsed_arguments
 from xdapo.errors import InputError
 from xdapo.types import Ids, Messages, Problem
 
@@ -18,6 +21,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _PLACEHOLDER = "xdapo0turn"
+_CHAT_MARKUP = (
+    r"<[|\uff5c][\w\u2581]+[|\uff5c]>|\[/?INST\]|<(?:start|end)_of_turn>|\A\s*<(?:s|bos)>"
+)
 _BATCH_PROMPTS = 512  # a tokenizer's output is many times the size of the ids
 
 log = logging.getLogger(__name__)
@@ -28,7 +34,8 @@ class Renderer:
 
     A problem's prompt shows tools either through `instruct`, which adds their description to its
     messages, or through the template, which gets `tools`. A template that reads the clock gets
-    `now`, so that a prompt is the same whenever it is rendered.
+    `now`, so that a prompt is the same whenever it is rendered. With `is_legacy` a BOS in a
+    question is doubled, as in the run that is being resumed.
     """
 
     def __init__(
@@ -38,7 +45,9 @@ class Renderer:
         instruct: Callable[[Messages], Messages] | None = None,
         now: datetime | None = None,
         tools: list[dict[str, Any]] | None = None,
+        is_legacy: bool = False,
     ) -> None:
+        self._is_legacy = is_legacy
         self._config = config
         self.tokenizer = tokenizer
         self._instruct = instruct
@@ -57,8 +66,74 @@ class Renderer:
 
     def render(self, problem: Problem) -> str:
         """Returns the problem's prompt as text."""
-        messages = self._instruct(problem.messages) if self._instruct else problem.messages
-        return self.render_messages(messages, self._tools, what=f"problem {problem.id}")
+        return self.render_prompt(problem.messages, self._tools, what=f"problem {problem.id}")
+
+    def render_prompt(
+        self, messages: Messages, tools: list[dict[str, Any]] | None, what: str = "a conversation"
+    ) -> str:
+        """Returns a prompt as text. If it ends in a started turn, the response will continue it."""
+        messages = list(map(self._as_templates_expect, messages))
+        started = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
+        if self._instruct:
+            messages = self._instruct(messages)
+        text = self.render_messages(messages, tools, what=what)
+        if started and self._template is None:
+            return f"{text}\n\n{started}"
+        if started.startswith("<think>") and text.rstrip().endswith("<think>"):
+            text = text.rstrip().removesuffix("<think>")  # the template has opened it too
+        return text + started
+
+    def _as_templates_expect(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Returns a message with no BOS of its own, and with its calls' arguments parsed."""
+        if "tool_calls" in message:
+            message = message | {"tool_calls": with_parsed_arguments(message["tool_calls"])}
+        if self._own_bos:
+            message = message | {"content": self._own_bos.sub(r"\1", message["content"])}
+        return message
+
+    @cached_property
+    def _own_bos(self) -> re.Pattern[str] | None:
+        """Matches a BOS that begins a question, if every prompt gets one in any case."""
+        bos = getattr(self.tokenizer, "bos_token", None)
+        if self._is_legacy or not bos:
+            return None
+        if self._template is None:
+            adds_bos = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
+        else:  # some tokenizers call the mark that opens every turn their BOS
+            adds_bos = self._frame.lstrip().startswith(bos) and self._frame.count(bos) == 1
+        wrapping = re.escape(self._config.template.partition("{problem}")[0])
+        return re.compile(rf"\A({wrapping})??(?:\s*{re.escape(bos)})+") if adds_bos else None
+
+    @cached_property
+    def _frame(self) -> str:
+        """The prompt of a placeholder, or "" if the chat template refuses that."""
+        try:
+            return self.render_messages([{"role": "user", "content": _PLACEHOLDER}])
+        except InputError:
+            return ""
+
+    def _warn_of_misfits(self, problems: list[Problem], source: str) -> None:
+        """Warns of questions that hold chat markup, and of tool calls that are not shown."""
+        if self._template is not None:
+            added = self.tokenizer.added_tokens_decoder.values()
+            own = [t.content for t in added if t.special and t.content in self._frame]
+            own.append(self._frame.partition(_PLACEHOLDER)[2].strip())
+            marks = [*(re.escape(mark) for mark in own if len(mark) > 2), _CHAT_MARKUP]
+            markup = re.compile("|".join(marks))
+            if found := [(p, mark) for p in problems if (mark := markup.search(p.question))]:
+                log.warning(
+                    "%s: %d questions already hold chat markup or a BOS, such as %r in %.60r, and "
+                    "the chat template wraps them again. To use them as they are, set "
+                    "data.chat_template=none",
+                    *(source, len(found), found[0][1][0], found[0][0].question),
+                )
+        calls = sum(any("tool_calls" in m for m in problem.messages) for problem in problems)
+        if calls and "tool_calls" not in (self._template or ""):
+            log.warning(
+                "%s: %d prompts hold tool_calls, which the chat template leaves out: set "
+                "data.chat_template to one that shows them",
+                *(source, calls),
+            )
 
     def render_messages(
         self,
@@ -92,7 +167,16 @@ class Renderer:
         return text.partition(_PLACEHOLDER)[2]
 
     def tokenize(self, problems: list[Problem], source: str) -> list[Problem]:
-        """Returns the problems with their prompts. One that is too long is dropped, never cut."""
+        """Returns the problems with their prompts. One that is too long is dropped, never cut.
+
+        An episode that has no question is kept as it is.
+        """
+        if not (asked := [problem for problem in problems if problem.question]):
+            return problems
+        if len(asked) < len(problems):
+            by_id = {problem.id: problem for problem in self.tokenize(asked, source)}
+            return [by_id.get(p.id, p) for p in problems if p.id in by_id or not p.question]
+        self._warn_of_misfits(problems, source)
         limit = self._config.max_prompt_tokens
         prompts = [
             prompt

@@ -33,17 +33,18 @@ if TYPE_CHECKING:
 
 
 def build_renderer(
-    experiment: c.Experiment, tokenizer: "PreTrainedTokenizerBase", now: datetime | None = None
+    experiment: c.Experiment,
+    tokenizer: "PreTrainedTokenizerBase",
+    now: datetime | None = None,
+    is_legacy: bool = False,
 ) -> Renderer:
     """Returns the renderer of the problems' prompts, which show the tools of `c.Tools`."""
-    config = experiment.agent
-    if not isinstance(config, c.Tools):
-        return Renderer(experiment.data, tokenizer, now=now)
+    make = partial(Renderer, experiment.data, tokenizer, now=now, is_legacy=is_legacy)
+    if not isinstance(config := experiment.agent, c.Tools):
+        return make()
     is_native = config.format == "native"
     tools = list(describe_tools(config.functions, is_native).values())
-    if is_native:
-        return Renderer(experiment.data, tokenizer, now=now, tools=tools)
-    return Renderer(experiment.data, tokenizer, partial(with_instructions, tools=tools), now)
+    return make(tools=tools) if is_native else make(partial(with_instructions, tools=tools))
 
 
 class AgentSetup:

@@ -13,8 +13,8 @@ def row_arguments(binder: Binder, problem: Problem, seed: int) -> dict[str, Any]
     columns of those names.
     """
     derived: dict[str, Any] = {"answer": problem.answer} if problem.answer else {}
-    if problem.messages and problem.messages[-1]["role"] != "system":
-        derived |= {"prompt": problem.messages, "question": problem.messages[-1]["content"]}
+    if problem.question:
+        derived |= {"prompt": problem.messages, "question": problem.question}
     values = {name: value for name, value in derived.items() if binder.asks_for(name)}
     values |= {**problem.parsed_columns, **problem.columns}
     stated = values.get("seed")

@@ -35,7 +35,7 @@ class TurnRenderer:
 
     def prompt_ids(self, messages: Messages, tools: list[ToolSpec] | None, most: int) -> Ids | None:
         """Returns a conversation's tokens, up to the model's turn, or None if above `most`."""
-        text = self._renderer.render_messages(self._escaped(messages), tools)
+        text = self._renderer.render_prompt(self._escaped(messages), tools)
         return self._ids(text, most, add_special_tokens=not self._renderer.has_template)
 
     def observation_ids(self, messages: Messages, last_token: int, most: int) -> Ids | None:

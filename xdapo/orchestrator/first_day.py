@@ -29,7 +29,8 @@ def find_first_day(run: Path, experiment: Experiment, model: ModelSource) -> dat
     if problem := stored_problem(run):
         for offset in sorted(range(-_DAYS_SEARCHED, _DAYS_SEARCHED), key=abs):
             day = oldest + timedelta(days=offset)
-            [prompt] = build_renderer(experiment, model.tokenizer, day).encode([problem])
+            renderer = build_renderer(experiment, model.tokenizer, day, is_legacy=True)
+            [prompt] = renderer.encode([problem])
             if np.array_equal(prompt, problem.prompt):
                 return day
     log.warning(

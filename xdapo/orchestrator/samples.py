@@ -22,11 +22,10 @@ class SampleFormatter:
         """Yields a row for each rollout, which comes with its group and its fate."""
         for group, rollout, fate in samples:
             verdict, text = rollout.verdict, self.decoder.response(rollout.final)
-            prompt = rollout.prompt(group.problem).messages
             row = {
                 "problem_id": group.problem.id,
                 "group": group.number,
-                "problem": prompt[-1]["content"] if prompt else "",
+                "problem": rollout.as_posed(group.problem).question,
                 "gold": group.problem.answer,
                 "response": text,
                 "answer": verdict.answer if verdict else None,

@@ -34,6 +34,7 @@ class TaskSetup:
         model: ModelSource,
         sources: LoadedSources,
         now: datetime | None,
+        is_legacy: bool = False,
     ) -> None:
         self.now = now  # the time that the chat template reads
         self._experiment = experiment
@@ -46,7 +47,7 @@ class TaskSetup:
         added = model.tokenizer.added_tokens_decoder
         special_ids = frozenset(token for token in added if added[token].special)
         self.decoder = ResponseDecoder(model.decode, self._sampling.stop_ids, special_ids)
-        self._renderer = build_renderer(experiment, model.tokenizer, now)
+        self._renderer = build_renderer(experiment, model.tokenizer, now, is_legacy)
         self._agent = AgentSetup(experiment, self._renderer, self.decoder)
         accepts = self._judger.accepts if self._judger else lambda problem: True
         self.corpus: Corpus = make_corpus(experiment, sources, self._renderer, accepts)
