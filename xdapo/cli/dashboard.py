@@ -11,6 +11,7 @@ from xdapo.monitor.dashboard.reader import RunReader
 from xdapo.monitor.dashboard.server import Dashboard
 
 _USUAL_PORT = 8642
+_LOG_ENDINGS = (".log", ".out", ".err", "logs")
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +31,27 @@ def run(arguments: Namespace) -> None:
 
 
 def _run_folder(path: Path) -> Path:
-    """Returns the path, or raises an InputError if it cannot be a run's folder."""
-    if not path.is_dir():
-        raise InputError(f"no run folder at {path}")
-    is_run = any((path / name).exists() for name in ("metrics.jsonl", ".lock"))
-    if not is_run and any(path.iterdir()):  # an empty one may be about to get its run
-        inside = ", ".join(str(file.parent) for file in sorted(path.glob("*/metrics.jsonl"))[:5])
-        hint = f"; these are: {inside}" if inside else ""
-        raise InputError(f"{path} is no run folder{hint}")
+    """Returns the path, or raises an InputError if it is no run's folder and cannot become one.
+
+    A launcher makes its folder only after it has read the data, so a missing one is waited for.
+    """
+    if any((path / name).exists() for name in ("metrics.jsonl", ".lock")):
+        return path
+    if path.is_file():
+        raise InputError(f"{path} is a file, and no run folder")
+    if "*" in str(path) and not path.exists():
+        raise InputError(f"no run folder matches {path}")
+    # A launch script may have made the folder already, for the launcher's output.
+    if any(not entry.name.endswith(_LOG_ENDINGS) for entry in path.glob("*")):
+        inside = _runs_in(path)
+        raise InputError(f"{path} is no run folder" + (f"; these are: {inside}" if inside else ""))
+    beside = _runs_in(path.parent)
+    log.warning("waiting for a run at %s%s", path, f"; these exist: {beside}" if beside else "")
     return path
+
+
+def _runs_in(folder: Path) -> str:
+    return ", ".join(str(file.parent) for file in sorted(folder.glob("*/metrics.jsonl"))[:5])
 
 
 def _listen(readers: list[RunReader], port: int | None) -> Dashboard:

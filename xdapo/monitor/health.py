@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from xdapo.monitor.metrics import has_accuracy, is_training_row
+from xdapo.monitor.metrics import has_accuracy, is_training_row, set_prefixes
 
 Rows = Sequence[Mapping[str, Any]]
 Settings = dict[str, Any]  # by dotted path
@@ -13,18 +13,20 @@ Findings = Iterator[tuple[str, str, dict[str, Any]]]  # name, symptom, and wheth
 
 _RECENT_STEPS = 5
 _MIN_STEPS = 3
+_MAX_CUT_OFF, _MAX_NO_ANSWER, _MAX_UNJUDGED = 0.5, 0.25, 0.25  # fractions of the responses
 
 
 def check_health(rows: Rows, settings: Settings) -> dict[str, str]:
     """Returns the text of each warning, by a name that stays the same as its figures change."""
     steps = [row for row in rows if is_training_row(row)]
-    if len(steps) < _MIN_STEPS:
-        return {}
+    findings = list(_check_evaluation(rows, settings))
+    if len(steps) >= _MIN_STEPS:
+        for check in (_check_responses, _check_waste, _check_drift, _check_idleness):
+            findings += check(steps, settings)
     found = {}
-    for check in (_check_responses, _check_waste, _check_drift, _check_idleness):
-        for name, symptom, remedies in check(steps, settings):
-            advice = ", or ".join(remedy for remedy, fits in remedies.items() if fits)
-            found[name] = f"{symptom}. {advice[0].upper()}{advice[1:]}" if advice else symptom
+    for name, symptom, remedies in findings:
+        advice = ", or ".join(remedy for remedy, fits in remedies.items() if fits)
+        found[name] = f"{symptom}. {advice[0].upper()}{advice[1:]}" if advice else symptom
     return found
 
 
@@ -57,7 +59,7 @@ def _mean(rows: Rows, key: str) -> float:
 def _check_responses(steps: Rows, settings: Settings) -> Findings:
     """Warns of responses that are cut off, or in which the judger finds no answer."""
     recent = steps[-_RECENT_STEPS:]
-    if (fraction := _mean(recent, "rollout/cut_off")) > 0.5:
+    if (fraction := _mean(recent, "rollout/cut_off")) > _MAX_CUT_OFF:
         has_penalty = settings.get("overlong.buffer_tokens")
         remedies = {
             "raise sampler.max_tokens": True,
@@ -65,16 +67,45 @@ def _check_responses(steps: Rows, settings: Settings) -> Findings:
             "raise overlong.penalty to teach shorter ones": has_penalty,
         }
         yield "cut_off", f"{fraction:.0%} of responses are cut off at the limit", remedies
-    if (fraction := _mean(recent, "rollout/no_answer")) > 0.25:
-        remedies = {"ask for a format in data.template": True}
-        for key, value in settings.items():
-            if not key.startswith("judger."):  # this lets a combination's inner judgers through
-                continue
-            if key.endswith(".extract"):
-                remedies[f"set {key}=last_number"] = value == "stated"
-            elif key.endswith(".after"):
-                remedies[f"check that responses hold {key}"] = bool(value)
-        yield "no_answer", f"The judger finds no answer in {fraction:.0%} of responses", remedies
+    if (fraction := _mean(recent, "rollout/no_answer")) > _MAX_NO_ANSWER:
+        symptom = f"The judger finds no answer in {fraction:.0%} of responses"
+        yield "no_answer", symptom, _no_answer_remedies(settings)
+
+
+def _no_answer_remedies(settings: Settings) -> dict[str, bool]:
+    remedies = {"ask for a format in data.template": True}
+    for key, value in settings.items():
+        if not key.startswith("judger."):  # this lets a combination's inner judgers through
+            continue
+        if key.endswith(".extract"):
+            remedies[f"set {key}=last_number"] = value == "stated"
+        elif key.endswith(".after"):
+            remedies[f"check that responses hold {key}"] = bool(value)
+    return remedies
+
+
+def _check_evaluation(rows: Rows, settings: Settings) -> Findings:
+    """Warns of each set whose latest score says more of a limit or the judger than of the model."""
+    row = next((row for row in reversed(rows) if any(key.startswith("eval/") for key in row)), None)
+    if row is None:
+        return
+    for name, prefix in set_prefixes([row]).items():
+        cut_off, no_answer, errors, problems, samples = (
+            row.get(prefix + figure) or 0
+            for figure in ("cut_off", "no_answer", "judger_errors", "problems", "samples")
+        )
+        title = "the evaluation" if prefix == "eval/" else f"the evaluation of {name}"
+        where = f"In {title} at step {row['step']}"
+        if cut_off > _MAX_CUT_OFF:
+            section = "evaluator" if name == "default" else f"evaluator.sets.{name}"
+            symptom = f"{where}, {cut_off:.0%} of responses are cut off at the limit"
+            yield f"{prefix}cut_off", symptom, {f"raise {section}.max_tokens": True}
+        elif no_answer > _MAX_NO_ANSWER:
+            symptom = f"{where}, the judger finds no answer in {no_answer:.0%} of responses"
+            yield f"{prefix}no_answer", symptom, _no_answer_remedies(settings)
+        if (total := problems * samples) and errors / total > _MAX_UNJUDGED:
+            symptom = f"{where}, the judger failed on {errors} of {total} responses"
+            yield f"{prefix}judger_errors", symptom, {"read its errors in the samples": True}
 
 
 def _check_waste(steps: Rows, settings: Settings) -> Findings:

@@ -1,5 +1,6 @@
 """Questions about the stored rows of metrics.jsonl. docs/runs.md describes each metric."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,16 @@ def is_training_row(row: Mapping[str, Any]) -> bool:
 def has_evaluation(row: Mapping[str, Any]) -> bool:
     """Returns whether a row of metrics.jsonl holds the results of an evaluation."""
     return "eval/reward" in row
+
+
+def set_prefixes(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Returns the prefix of each evaluation set's metrics, such as "eval/aime/", by set name.
+
+    The keys directly under `eval/` count as a set, "default", only if no set has a name.
+    """
+    keys = dict.fromkeys(key for row in rows for key in row if key.startswith("eval/"))
+    matches = (re.fullmatch(r"eval/(?!custom/)([^/]+)/mean_tokens", key) for key in keys)
+    return {match[1]: f"eval/{match[1]}/" for match in matches if match} or {"default": "eval/"}
 
 
 def has_accuracy(rows: Iterable[Mapping[str, Any]], prefix: str) -> bool:

@@ -12,8 +12,8 @@ from xdapo.checkpoint.folder import RunFolder
 from xdapo.config import Trackers
 from xdapo.errors import format_error
 from xdapo.monitor.console import ProgressDisplay
-from xdapo.monitor.dashboard.page import snapshot
 from xdapo.monitor.dashboard.reader import RunReader
+from xdapo.monitor.dashboard.snapshot import snapshot
 from xdapo.monitor.health import check_health, flatten_settings
 from xdapo.monitor.metrics import has_evaluation
 from xdapo.monitor.status import Status
@@ -59,7 +59,10 @@ class Monitor:
         """Prints a finished step's line, and any new warning about the run's health."""
         self._display.show_step(step, total_steps, row)
         self._status.update(total_steps=total_steps)
-        for name, text in check_health([*self._folder.rows, row], self._settings).items():
+        self._warn(step, [*self._folder.rows, row])
+
+    def _warn(self, step: int, rows: list[Metrics]) -> None:
+        for name, text in check_health(rows, self._settings).items():
             if step >= self._warned.get(name, -_QUIET_STEPS) + _QUIET_STEPS:
                 self._warned[name] = step
                 log.warning("%s", text)
@@ -68,6 +71,7 @@ class Monitor:
         """Sends the trackers what is new in a step's row of metrics.jsonl."""
         self._trackers.write(step, added)
         if has_evaluation(added):
+            self._warn(step, self._folder.rows)
             self._update_page()
 
     async def close(self, error: BaseException | None) -> None:

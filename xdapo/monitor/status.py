@@ -1,13 +1,29 @@
 """`status.json`: what the launcher is doing. It is renewed often, so that silence shows a kill."""
 
 import json
+import os
+import socket
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-HEARTBEAT_S = 10
+import psutil
+
+_HEARTBEAT_S = 10
+_SILENCE_S = 90  # allows for a slow file system, and for clocks that differ between machines
+_SILENCE_WITHOUT_PROCESS_S = 15  # a container's launcher may be alive though its id is unknown here
+
+
+def is_silent(status: dict[str, Any]) -> bool:
+    """Returns whether the launcher that wrote a status has missed too many of its renewals."""
+    updated, pid = status.get("updated"), status.get("pid")
+    if not isinstance(updated, int | float):
+        return True
+    is_local = status.get("host") == socket.gethostname() and isinstance(pid, int)
+    has_gone = is_local and not psutil.pid_exists(pid)
+    return time.time() - updated > (_SILENCE_WITHOUT_PROCESS_S if has_gone else _SILENCE_S)
 
 
 class Status:
@@ -16,6 +32,7 @@ class Status:
     def __init__(self, run: Path) -> None:
         self._path = run / "status.json"
         self._values: dict[str, Any] = {"state": "running", "activity": "starting"}
+        self._values |= {"host": socket.gethostname(), "pid": os.getpid()}
         self._changed = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="xdapo-status", daemon=True)
         self._thread.start()
@@ -26,7 +43,7 @@ class Status:
 
     def end(self, state: str, message: str | None = None) -> None:
         self.update(state=state, activity=None, message=message)
-        self._thread.join(HEARTBEAT_S)
+        self._thread.join(_HEARTBEAT_S)
 
     def _beat(self) -> None:
         scratch = self._path.with_name(".status.json.partial")
@@ -38,4 +55,4 @@ class Status:
                 scratch.replace(self._path)
             if values["state"] != "running":
                 return
-            self._changed.wait(HEARTBEAT_S)
+            self._changed.wait(_HEARTBEAT_S)

@@ -9,6 +9,7 @@ from project import lines, train, weights
 
 from xdapo.checkpoint.frames import FORMAT_VERSION
 from xdapo.monitor.dashboard import samples
+from xdapo.monitor.dashboard.grid import grid
 from xdapo.monitor.dashboard.overview import states
 from xdapo.monitor.dashboard.reader import RunReader
 
@@ -33,7 +34,7 @@ def test_the_dashboard_opens_every_format(unpack, name):
     assert states([reader])[0]["step"] == 3
     shown = samples.sample(reader, "step-000001", 0)["stretches"]
     assert "".join(part["text"] for part in shown) == lines("samples/step-*")[0]["response"]
-    assert len(samples.grid(reader)["sets"]["default"]["problems"]) == 2
+    assert len(grid(reader)["sets"]["default"]["problems"]) == 2
 
 
 def test_format_1_is_left_as_it_is_and_its_model_starts_a_new_run(unpack, capsys):

@@ -7,12 +7,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from browser import chromium, opened, serving
+from browser import expect, opened, saved_page, serving, traces
 from launcher import LAUNCH
 from project import CONFIG, lines
-
-from xdapo.monitor.dashboard.page import snapshot
-from xdapo.monitor.dashboard.reader import RunReader
 
 pytestmark = pytest.mark.reports
 
@@ -29,12 +26,6 @@ def judge(response, answer):
     right = response[:1] in tuple("01234")
     return Verdict(right, right, parts={{{HOSTILE!r}: 0.5}}, answer={HOSTILE!r} + response[:1])
 """
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as instance:
-        yield instance
 
 
 @pytest.fixture(scope="module")
@@ -59,19 +50,8 @@ def run(launched):
     return folder / "runs/tiny"
 
 
-def expect(locator):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=60_000)
-    return expect(locator)
-
-
 def plotted(page, selector):
-    """The last trace of a chart, once it has been drawn."""
-    plot = page.locator(selector).first
-    plot.scroll_into_view_if_needed()
-    expect(plot.locator(".main-svg").first).to_be_visible()
-    return plot.evaluate("plot => plot.data.at(-1)")
+    return traces(page, selector)[-1]
 
 
 def test_a_live_page_sees_a_new_step_arrive(browser, launched):
@@ -108,7 +88,7 @@ def test_samples_are_filtered_and_opened_and_markup_shows_as_text(browser, run, 
             page.locator("#list tbody tr").first.click()
             expect(page.locator("#sample")).to_contain_text(f"Reward part: {SHOWN}")
             assert page.locator("#sample").text_content().count(SHOWN) == 4
-            assert page.locator("#response span").count() == len(own[0]["versions"])
+            assert page.locator("#response pre > span").count() == len(own[0]["versions"])
 
             assert SHOWN in page.locator("#grid td.text").first.text_content()
             page.locator("#grid .cell button").first.click()
@@ -127,8 +107,8 @@ def test_a_response_shows_which_weights_wrote_which_stretch(browser, run, tmp_pa
     (copy / "samples/step-000009.jsonl").write_text(json.dumps(sample) + '\n{"torn": ')
     with serving(copy) as address, opened(browser, address) as page:
         page.locator("#list tbody tr").click()
-        expect(page.locator("#response span")).to_have_count(2)
-        assert page.locator("#response span").all_text_contents() == ["one ", SHOWN]
+        expect(page.locator("#response pre > span")).to_have_count(2)
+        assert page.locator("#response pre > span").all_text_contents() == ["one ", SHOWN]
 
 
 def test_a_saved_page_says_when_it_was_saved_and_does_not_claim_to_be_running(
@@ -139,7 +119,7 @@ def test_a_saved_page_says_when_it_was_saved_and_does_not_claim_to_be_running(
     (copy / "status.json").write_text(json.dumps(status))
     with monkeypatch.context() as patch:
         patch.setattr("time.time", lambda: noon)
-        (copy / "dashboard.html").write_bytes(snapshot(RunReader(copy)))
+        saved_page(copy)
     with opened(browser, (copy / "dashboard.html").as_uri(), timezone_id="UTC") as page:
         expect(page.locator("#link")).to_have_text("saved 1 Jan 2026, 12:00")
         expect(page.locator(".state")).to_have_text("running when saved")
@@ -184,7 +164,7 @@ def with_metrics(run, folder, change):
         shutil.copytree(run, folder)
     rows = [change(row) for row in lines("metrics.jsonl", run)]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (folder / "dashboard.html").write_bytes(snapshot(RunReader(folder)))
+    saved_page(folder)
     return folder
 
 
@@ -201,9 +181,8 @@ def with_parts(run, folder, parts):
 
 def part_curves(page, place):
     """Returns the points of each run's curve in one reward part's chart."""
-    plotted(page, selector := f"#parts .card:nth-child({place + 1}) .plot")
-    traces = page.locator(selector).evaluate("plot => plot.data")
-    return [dict(zip(trace["x"], trace["y"], strict=True)) for trace in traces]
+    drawn = traces(page, f"#parts .card:nth-child({place + 1}) .plot")
+    return [dict(zip(trace["x"], trace["y"], strict=True)) for trace in drawn]
 
 
 def test_each_reward_part_has_a_curve_in_the_saved_page_and_its_name_shows_as_text(

@@ -1,8 +1,12 @@
 """The dashboard's server and its answers. test_browser.py has the page."""
 
 import http.client
+import itertools
 import json
+import os
 import shutil
+import socket
+import subprocess
 import threading
 import time
 from contextlib import closing
@@ -10,22 +14,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from made_up_runs import sample, write
 from project import CONFIG, lines, train
 from tiny import EOS, ids, make_group
 
 from xdapo.cli import run_command
 from xdapo.config.loading import load_experiment
 from xdapo.monitor.dashboard import page, samples
+from xdapo.monitor.dashboard.grid import grid
 from xdapo.monitor.dashboard.overview import curves, states
 from xdapo.monitor.dashboard.reader import RunReader
+from xdapo.monitor.dashboard.search import index_of
 from xdapo.monitor.dashboard.server import Dashboard
+from xdapo.monitor.dashboard.settings import describe
+from xdapo.monitor.dashboard.snapshot import snapshot
 from xdapo.orchestrator.setup import prepare
 from xdapo.types import FinishReason, Generation, Rollout
-
-
-def write(path, rows):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def make_run(folder, rewards, **experiment):
@@ -66,7 +70,14 @@ def test_the_server_gives_out_the_reports_and_nothing_else(get, tmp_path):
         "/api/sample/0/step-000001/1",
     ):
         assert get(address)[0] == (200 if address == "//" else 404), address
-    for address in ("states", "curves", "samples/0/step-000002", "samples/0/step-000003"):
+    assert get("/api/search/0/step-000002?text=private") == (200, b"[]")
+    for address in (
+        "states",
+        "curves",
+        "settings/0",
+        "samples/0/step-000002",
+        "samples/0/step-000003",
+    ):
         assert b"private" not in get(f"/api/{address}")[1]
     assert get("/api/states", Host="other.example")[0] == 403
     assert get("/api/states", Host="localhost:9000")[0] == 200
@@ -77,12 +88,13 @@ def test_the_server_gives_out_the_reports_and_nothing_else(get, tmp_path):
 )
 def test_a_folder_opens_whatever_state_its_files_are_in(get, tmp_path, content):
     addresses = ["states", "curves", "files/0", "grid/0", "samples/0/eval-000000"]
+    addresses += ["settings/0", "grid/0/eval-000000", "search/0/eval-000000?text=%ff%00"]
     assert {get(f"/api/{address}")[0] for address in addresses} == {200}
     (run := tmp_path / "runs/tiny/samples").mkdir(parents=True)
     for name in ("../metrics.jsonl", "../config.json", "../status.json", "eval-000000.jsonl"):
         (run / name).write_bytes(content)
     assert {get(f"/api/{address}")[0] for address in addresses} == {200}
-    assert page.snapshot(RunReader(run.parent))
+    assert snapshot(RunReader(run.parent))
 
 
 def test_seeds_become_a_mean_and_a_range_and_other_differences_are_listed(tmp_path):
@@ -98,7 +110,7 @@ def test_seeds_become_a_mean_and_a_range_and_other_differences_are_listed(tmp_pa
     assert [row["field"] for row in answer["differences"]] == ["seed", "trainer.lr"]
 
 
-def test_the_mean_of_seeds_is_always_of_all_of_them_and_one_that_is_ahead_goes_on_alone(tmp_path):
+def test_the_mean_of_seeds_is_of_those_with_a_value_and_one_that_is_ahead_goes_on_alone(tmp_path):
     readers = [make_run(tmp_path / str(seed), [], seed=seed) for seed in range(3)]
     for reader, steps, step_s, score in zip(readers, (3, 5), (20, 10), (0.6, 0.2), strict=False):
         rows = [{"step": n, "time/wall_s": n * step_s, "eval/reward": score} for n in range(steps)]
@@ -106,7 +118,7 @@ def test_the_mean_of_seeds_is_always_of_all_of_them_and_one_that_is_ahead_goes_o
         write(reader.path / "metrics.jsonl", rows)
     [line] = curves(readers)["lines"]
     assert (line["step"], line["wall"]) == ([0, 1, 2], [0, 15, 30])
-    assert line["evaluations"]["series"]["eval/reward"]["y"] == [0.4, 0.4]
+    assert line["evaluations"]["series"]["eval/reward"]["y"] == [0.4, 0.4, 0.2]
     [ahead] = line["ahead"]
     assert (ahead["step"], ahead["wall"]) == ([2, 3, 4], [20, 30, 40])
     assert ahead["evaluations"]["series"]["eval/reward"]["y"] == [0.2, 0.2]
@@ -217,13 +229,13 @@ def test_the_grid_tells_learnt_from_lost(tmp_path, kind, series):
             marks = [None] if score is None else [n < round(10 * score) for n in range(10)]
             rows = [{"correct": mark} for mark in marks]
             write(tmp_path / f"{place}/samples/eval-{step:06d}.jsonl", rows)
-        shown = samples.grid(RunReader(tmp_path / str(place)))["sets"]["default"]
+        shown = grid(RunReader(tmp_path / str(place)))["sets"]["default"]
         assert [(p["kind"], tuple(p["scores"])) for p in shown["problems"]] == [(kind, scores)]
         assert shown["counts"] == {"lost": 0, "learnt": 0, "unsolved": 0, "solved": 0, kind: 1}
 
 
 def saved_answers(reader):
-    return json.loads(page.snapshot(reader).split(b'id="saved">')[1].split(b"</script>")[0])
+    return json.loads(snapshot(reader).split(b'id="saved">')[1].split(b"</script>")[0])
 
 
 def test_previews_begin_where_the_problems_differ(tmp_path):
@@ -241,7 +253,7 @@ def test_previews_begin_where_the_problems_differ(tmp_path):
     write(tmp_path / "samples/eval-000000.jsonl", rows * 2)
     saved = saved_answers(RunReader(tmp_path))
     listed = saved["samples/0/eval-000000"]["rows"]
-    assert listed == samples.listing(RunReader(tmp_path), "eval-000000")["rows"]
+    assert listed == index_of(RunReader(tmp_path), "eval-000000").listing()["rows"]
     for shown in (listed[:7], listed[7:], saved["grid/0"]["sets"]["default"]["problems"]):
         assert [row["problem"] for row in shown] == list(previews.values())
     assert saved["sample/0/eval-000000/0"]["problem"] == rows[0]["problem"]
@@ -252,7 +264,7 @@ def test_the_saved_page_keeps_to_its_size_and_begins_with_the_newest_samples(tmp
     row = {"problem": "<" * 99, "response": "<" * 20_000}
     for step in range(60):
         write(tmp_path / f"samples/eval-{step:06d}.jsonl", [row] * (40 if step == 59 else 2))
-    saved = page.snapshot(reader)
+    saved = snapshot(reader)
     assert len(saved) < 15e6 and b"sample/0/eval-000059/0" in saved
 
 
@@ -287,4 +299,118 @@ def test_a_folder_of_runs_is_refused_with_the_runs_in_it(tmp_path, capsys):
     make_run(tmp_path / "a", [0])
     assert run_command(["dashboard", str(tmp_path)]) == 2
     assert str(tmp_path / "a") in capsys.readouterr().err
-    assert run_command(["dashboard", str(tmp_path / "absent")]) == 2
+    for path in ("a/metrics.jsonl", "arm*"):
+        assert run_command(["dashboard", str(tmp_path / path)]) == 2
+
+
+def test_a_launcher_whose_process_is_gone_is_silent_sooner(tmp_path):
+    reader = make_run(tmp_path, [0])
+    with subprocess.Popen(["true"]) as ended:
+        pass
+    here = socket.gethostname()
+    for host, pid, age, state in (
+        (here, ended.pid, 20, "silent"),
+        (here, ended.pid, 5, "running"),
+        (here, os.getpid(), 20, "running"),
+        ("elsewhere", ended.pid, 20, "running"),
+    ):
+        status = {"state": "running", "updated": time.time() - age, "host": host, "pid": pid}
+        write(tmp_path / "status.json", [status])
+        assert states([reader])[0]["state"] == state
+
+
+@pytest.mark.parametrize("write_at", range(1, 16))
+def test_a_row_that_is_written_during_an_answer_is_in_the_next(tmp_path, monkeypatch, write_at):
+    """The row comes at each of the moments at which the server looks at a file."""
+    rows = [{"step": n, "eval/reward": n, "eval/cut_off": n} for n in range(2)]
+    write(tmp_path / "metrics.jsonl", rows[:1])
+    reader, looks = RunReader(tmp_path), itertools.count(1)
+
+    def stamp(name, own=reader.stamp):
+        if next(looks) == write_at:
+            write(tmp_path / "metrics.jsonl", rows)
+        return own(name)
+
+    monkeypatch.setattr(reader, "stamp", stamp)
+    while len(lines("metrics.jsonl", tmp_path)) < 2:
+        [during] = states([reader])
+    [after] = states([reader])
+    assert [after] == states([RunReader(tmp_path)])
+    assert after["sets"][0]["last"]["reward"] == 1 and after["warnings"]
+    assert during == after or during["stamp"] != after["stamp"]
+
+
+def test_seeds_with_rows_at_different_steps_keep_every_value(tmp_path):
+    readers = [make_run(tmp_path / str(seed), [], seed=seed) for seed in range(2)]
+    for reader, values in zip(readers, ({0: 1, 2: 3, 3: 5}, {1: 2, 3: 7}), strict=True):
+        rows = [{"step": n, "rollout/reward": v, "time/wall_s": n} for n, v in values.items()]
+        write(reader.path / "metrics.jsonl", rows)
+    [line] = curves(readers)["lines"]
+    assert line["step"] == line["wall"] == [0, 1, 2, 3]
+    assert line["series"]["rollout/reward"]["y"] == [1, 2, 3, 6]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"api_key": "hush"},
+        {"headers": {"Authorization": "hush", "x-api-key": "hush"}},
+        {
+            "env": [
+                {"OPENAI_API_KEY": "hush", "GITHUB_TOKEN": "hush", "aws_secret_access_key": "hush"}
+            ]
+        },
+        {"function": "f", "args": ["hush"], "keywords": {"token": "hush"}},
+        "https://me:hush@host.example/data.jsonl",
+        "https://host.example/data.jsonl?v=2&token=hush",
+        "Judge(client=Client(url='https://host.example/?key=hush'), api_key='hush hush')",
+        "{'password': 'hush'}",
+        "Bearer hush-hush-hush",
+        "sk-proj-hushhushhushhushhush",
+        "hf_hushhushhushhushhushhush",
+    ],
+)
+def test_a_secret_is_in_no_answer(tmp_path, value):
+    reader = make_run(tmp_path, [0], judger={"function": value}, data={"train": value})
+    assert "(hidden)" in json.dumps(describe(reader))
+    assert "hush" not in json.dumps(saved_answers(reader))
+
+
+def test_settings_that_only_look_like_secrets_are_shown(tmp_path):
+    plain = {"eos_token": "</s>", "max_tokens": 9, "template": "Let x=3. {problem}", "to": "a@b.c"}
+    shown = describe(make_run(tmp_path, [0], **plain))["settings"]
+    assert shown == {key: json.dumps(value) for key, value in plain.items()}
+
+
+@pytest.mark.parametrize("letter", ["x", "思", "<"])
+def test_the_saved_page_holds_each_evaluated_problem_and_mostly_trained_samples(tmp_path, letter):
+    reader, response = make_run(tmp_path, [0] * 2), f"start {letter * 20_000} end"
+    for step in range(3):
+        rows = [sample(n, set="large", response=response) for n in range(30) for _ in range(4)]
+        rows += [sample(n, set="small", response=response) for n in range(3)]
+        write(tmp_path / f"samples/eval-{step:06d}.jsonl", rows)
+    fates = ["filtered"] * 60 + ["trained"] * 40
+    rows = [sample(n, fate=f, response=response) for n, f in enumerate(fates) for _ in range(4)]
+    write(tmp_path / "samples/step-000002.jsonl", rows)
+    saved = saved_answers(reader)
+    for step in range(3):
+        held = saved[f"samples/0/eval-{step:06d}"]["rows"]
+        assert len({(row["set"], row["problem_id"]) for row in held}) == 33
+    held = saved["samples/0/step-000002"]["rows"]
+    trained = [row["problem_id"] for row in held if row["fate"] == "trained"]
+    assert len(held) >= 90 and 0.7 < len(trained) / len(held) < 0.8 and len(set(trained)) == 40
+    [stretch] = saved[f"sample/0/step-000002/{held[0]['offset']}"]["stretches"]
+    assert stretch["text"].startswith("start") and stretch["text"].endswith("end")
+
+
+def test_a_grid_too_large_for_the_saved_page_keeps_its_ends_and_its_rare_kinds(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("xdapo.monitor.dashboard.snapshot._GRID_BYTES", 10_000)
+    for step in range(6):
+        rows = [sample(n, correct=n > 2 or step == 0) for n in range(500)]
+        write(tmp_path / f"samples/eval-{step:06d}.jsonl", rows)
+    shown = saved_answers(RunReader(tmp_path))["grid/0"]
+    kinds = [problem["kind"] for problem in shown["sets"]["default"]["problems"]]
+    assert shown["steps"] == [0, 5] and shown["sets"]["default"]["counts"]["solved"] == 497
+    assert kinds.count("lost") == 3 and 0 < kinds.count("solved") < 100

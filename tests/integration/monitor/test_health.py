@@ -57,6 +57,30 @@ def test_a_bad_setting_is_named(name, setting, overrides, capsys):
     assert setting in found[name]
 
 
+def test_an_evaluation_that_is_cut_off_is_told_at_once_with_its_own_setting(capsys):
+    sets = ["evaluator.sets.short.max_tokens=1", "evaluator.sets.long.max_tokens=200"]
+    assert train(*USUAL[2:], "steps=1", "evaluator.at_start=false", *sets) == 0
+    [warning] = states([RunReader(Path("runs/tiny"))])[0]["warnings"]
+    assert "of short at step 1" in warning and "evaluator.sets.short.max_tokens" in warning
+    assert capsys.readouterr().err.count(warning) == 1
+
+
+@pytest.mark.parametrize(
+    ("figures", "told"),
+    [
+        ({"cut_off": 1, "no_answer": 1}, ["100% of responses are cut off"]),
+        ({"no_answer": 0.9}, ["no answer in 90%"]),
+        ({"judger_errors": 8, "no_answer": None}, ["failed on 8 of 8"]),
+        ({"cut_off": 0.5, "no_answer": 0.25, "judger_errors": 2}, []),
+    ],
+)
+def test_only_the_latest_evaluation_is_warned_of(figures, told):
+    latest = {f"eval/{key}": value for key, value in figures.items()}
+    rows = [{"step": 0, "eval/cut_off": 1}, {"step": 1, "eval/problems": 4, "eval/samples": 2}]
+    found = check_health([rows[0], rows[1] | latest, {"step": 2}], {}).values()
+    assert all(part in text for part, text in zip(told, found, strict=True))
+
+
 @pytest.mark.parametrize(("rule", "advice"), [("==", "easier"), ("!=", "harder")])
 def test_most_groups_being_filtered_says_which_way_to_move(rule, advice, capsys):
     judge_with(f"sum(response.encode()) % 14 {rule} 1")

@@ -2,12 +2,11 @@
 
 import json
 import os
-import re
-import time
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
+from xdapo.checkpoint.folder import sample_file
 from xdapo.monitor.dashboard.accuracy import (
     NEEDS_CORRECTNESS,
     is_false_accuracy,
@@ -15,22 +14,21 @@ from xdapo.monitor.dashboard.accuracy import (
 )
 from xdapo.monitor.dashboard.reader import Row, RunReader, number
 from xdapo.monitor.dashboard.series import Table, plot, tabulate
-from xdapo.monitor.health import check_health, flatten_settings
-from xdapo.monitor.metrics import has_accuracy, is_training_row
+from xdapo.monitor.dashboard.settings import settings_as_text
+from xdapo.monitor.health import check_health
+from xdapo.monitor.metrics import has_accuracy, is_training_row, set_prefixes
 from xdapo.monitor.secrets import without_secrets
-from xdapo.monitor.status import HEARTBEAT_S
+from xdapo.monitor.status import is_silent
 
-_SILENCE_S = 9 * HEARTBEAT_S
 _RECENT_STEPS = 10  # over which speed is measured
-_IDENTITY_FIELDS = ("name", "work_dir")  # they tell runs apart, and are no difference between them
 
 
-def curves(readers: list[RunReader]) -> Row:
+def curves(readers: list[RunReader], seeds_apart: bool = False) -> Row:
     """Returns the lines to plot, and the settings in which the runs differ.
 
-    There is a line for each run, or for each set of runs that differ only in their seed.
+    Runs that differ only in their seed share a line, unless `seeds_apart`.
     """
-    names, configs = run_names(readers), [_settings(reader) for reader in readers]
+    names, configs = run_names(readers), [settings_as_text(reader) for reader in readers]
     alike: defaultdict[str, list[int]] = defaultdict(list)
     for index, config in enumerate(configs):
         rest = {key: value for key, value in config.items() if key != "seed"}
@@ -38,7 +36,9 @@ def curves(readers: list[RunReader]) -> Row:
     seed_groups = []
     for members in alike.values():
         are_seeds = len({configs[index].get("seed") for index in members}) == len(members)
-        seed_groups += [members] if are_seeds else [[index] for index in members]
+        seed_groups += (
+            [members] if are_seeds and not seeds_apart else [[index] for index in members]
+        )
     lines = []
     for members in seed_groups:
         label = names[members[0]]
@@ -68,11 +68,11 @@ def run_names(readers: list[RunReader]) -> list[str]:
 
 def _state(reader: RunReader, name: str) -> Row:
     """Returns one run's entry in `states`."""
-    rows, status, config = reader.metrics(), reader.document("status.json"), _settings(reader)
-    settings = {key: json.loads(value) for key, value in config.items()}
-    state = status.get("state") or ("finished" if reader.stamp("hf/final") else "unknown")
-    if state == "running" and time.time() - (number(status.get("updated")) or 0) > _SILENCE_S:
-        state = "silent"
+    stamp = _stamp(reader)  # first, so that a write during this call changes the next stamp
+    rows, status = reader.metrics(), reader.document("status.json")
+    settings = {key: json.loads(value) for key, value in settings_as_text(reader).items()}
+    state = _state_name(reader, status)
+    detail = status.get("message") or (status.get("activity") if state == "running" else None)
     last = rows[-1] if rows else {}
     step = last.get("step", 0)
     total = number(status.get("total_steps")) or number(settings.get("steps"))
@@ -89,7 +89,8 @@ def _state(reader: RunReader, name: str) -> Row:
     return {
         "name": name,
         "state": state,
-        "detail": status.get("message") or (status.get("activity") if state == "running" else None),
+        "detail": without_secrets(detail),
+        "updated": number(status.get("updated")),
         "step": step,
         "total_steps": total,
         "step_s": step_s,
@@ -97,11 +98,12 @@ def _state(reader: RunReader, name: str) -> Row:
         "wall_s": number(float(table["wall"][-1])) if rows else None,
         "left_s": left_s,
         "warnings": reader.cached(
-            "metrics.jsonl", f"health {config}", lambda: [*check_health(rows, settings).values()]
+            "metrics.jsonl",
+            "health",
+            lambda: [*check_health(reader.metrics(), settings).values()],
+            inputs=settings,
         ),
-        "sets": reader.cached(
-            "metrics.jsonl", "sets", lambda: _evaluations(rows, reward_only_prefixes(reader))
-        ),
+        "sets": reader.cached("metrics.jsonl", "sets", lambda: _evaluations(reader)),
         "spent_s": {
             part: number(float(table[f"time/{part}_s"].sum()))
             for part in ("rollout", "train", "load", "eval", "other")
@@ -109,24 +111,39 @@ def _state(reader: RunReader, name: str) -> Row:
         "tokens": {
             k.removeprefix("tokens/"): number(v) for k, v in last.items() if k.startswith("tokens/")
         },
-        "stamp": str([reader.stamp(name) for name in ("metrics.jsonl", "config.json", "samples")]),
+        "stamp": stamp,
     }
 
 
-def _evaluations(rows: list[Row], reward_only: set[str]) -> list[Row]:
-    """Returns each evaluation set's first and latest figures.
+def _stamp(reader: RunReader) -> str:
+    """Returns a text that changes whenever the page should ask for the run's data again."""
+    # A folder's own time may be too coarse to show that its newest file was written again.
+    newest = [
+        sample_file(kind, steps[-1]) for kind, steps in reader.sample_steps().items() if steps
+    ]
+    return str(
+        [reader.stamp(name) for name in ("metrics.jsonl", "config.json", "samples", *newest)]
+    )
 
-    The keys directly under `eval/` count as a set, "default", only if no set has a name.
-    """
-    keys = dict.fromkeys(key for row in rows for key in row if key.startswith("eval/"))
-    matches = (re.fullmatch(r"eval/(?!custom/)([^/]+)/mean_tokens", key) for key in keys)
-    named = [match[1] for match in matches if match]
-    prefixes = {name: f"eval/{name}/" for name in named} or {"default": "eval/"}
+
+def _state_name(reader: RunReader, status: Row) -> str:
+    """Returns the launcher's own word for its state, or what the folder shows in place of one."""
+    if status.get("state") == "running" and is_silent(status):
+        return "silent"
+    if status.get("state"):
+        return str(status["state"])
+    if reader.stamp("hf/final"):
+        return "finished"
+    return "unknown" if reader.metrics() else "waiting"
+
+
+def _evaluations(reader: RunReader) -> list[Row]:
+    """Returns each evaluation set's first and latest figures."""
+    rows, reward_only = reader.metrics(), reward_only_prefixes(reader)
     sets = []
-    for name, prefix in prefixes.items():
-        evaluated = [
-            row for row in rows if any(prefix + key in row for key in ("accuracy", "reward"))
-        ]
+    for name, prefix in set_prefixes(rows).items():
+        scored = [row for row in rows if f"{prefix}accuracy" in row or f"{prefix}reward" in row]
+        evaluated = scored or [row for row in rows if f"{prefix}mean_tokens" in row]
         ends = [
             {k.removeprefix(prefix): number(v) for k, v in row.items() if k.startswith(prefix)}
             | {"step": row["step"]}
@@ -149,13 +166,3 @@ def _table(reader: RunReader) -> Table:
         return {k: column for k, column in table.items() if not is_false_accuracy(k, reward_only)}
 
     return reader.cached("metrics.jsonl", "table", build)
-
-
-def _settings(reader: RunReader) -> dict[str, str]:
-    """Returns a run's settings by dotted path, each as JSON text, with secrets hidden."""
-    settings = flatten_settings(without_secrets(reader.document("config.json").get("experiment")))
-    return {
-        k: json.dumps(v, ensure_ascii=False)
-        for k, v in settings.items()
-        if k not in _IDENTITY_FIELDS
-    }

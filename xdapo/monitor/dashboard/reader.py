@@ -5,6 +5,7 @@ import math
 import os
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ T = TypeVar("T")
 Row = dict[str, Any]
 
 SAMPLE_FILE = re.compile(r"(step|eval)-(\d{6,})")
+_BUFFER_BYTES = 1 << 18  # a line is often longer than the default buffer
 
 
 class RunReader:
@@ -24,20 +26,24 @@ class RunReader:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self._cache: dict[tuple[str, str], tuple[object, Any]] = {}
-        self._lock = threading.RLock()  # requests that come together share the work
+        # Requests for the same thing share the work, and a long one holds up no other.
+        self._locks: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
 
-    def stamp(self, name: str) -> tuple[int, int] | None:
+    def stamp(self, name: str) -> tuple[int, int, int] | None:
         """Returns a value that changes when the file does, or None if there is no such file."""
         try:
             status = (self.path / name).stat()
         except OSError:
             return None
-        return status.st_mtime_ns, status.st_size
+        return status.st_mtime_ns, status.st_size, status.st_ino
 
-    def cached(self, name: str, use: str, compute: Callable[[], T]) -> T:
-        """Returns `compute()`, cached under the key `use` until the file `name` changes."""
-        with self._lock:
-            stamp, known = self.stamp(name), self._cache.get((name, use))
+    def cached(self, name: str, use: str, compute: Callable[[], T], inputs: object = None) -> T:
+        """Returns `compute()`, cached under `use` until the file `name` or `inputs` changes.
+
+        `compute` must read the file itself: rows read before this call may be older than its stamp.
+        """
+        with self._locks[use]:
+            stamp, known = (self.stamp(name), inputs), self._cache.get((name, use))
             if known is None or known[0] != stamp:
                 known = self._cache[name, use] = stamp, compute()
         value: T = known[1]
@@ -48,10 +54,19 @@ class RunReader:
         for key in [key for key in list(self._cache) if key[1] == use and key[0] not in keep]:
             self._cache.pop(key, None)
 
+    def cached_briefly(self, name: str, use: str, compute: Callable[[], T], files: int) -> T:
+        """Works like `cached`, but keeps only the values of the last few `files` asked for."""
+        with self._locks[use]:
+            value = self.cached(name, use, compute)
+            self._cache[name, use] = self._cache.pop((name, use))  # moves it to the end
+            names = [key[0] for key in list(self._cache) if key[1] == use]
+            self.forget(use, keep=set(names[-files:]))
+        return value
+
     def lines(self, name: str, start: int = 0) -> Iterator[tuple[int, Row]]:
         """Yields the byte offset and object of each whole line of a JSONL file, from `start`."""
         try:
-            with self._safe_path(name).open("rb") as file:
+            with self._safe_path(name).open("rb", buffering=_BUFFER_BYTES) as file:
                 file.seek(start)
                 for line in file:
                     if row := _parse(line):

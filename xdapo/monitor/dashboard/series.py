@@ -46,20 +46,30 @@ def tabulate(rows: list[Row]) -> Table:
 
 
 def plot(tables: list[Table]) -> dict[str, Any]:
-    """Returns one line for one or more runs, over the steps that all of them have.
+    """Returns one line for one or more runs, up to the last step that all of them have reached.
 
-    A mean over fewer runs would jump, so each run's later steps go under "ahead".
+    Each point is the mean of the runs that have a value there. Later steps go under "ahead".
     """
     tables = [table for table in tables if len(table["step"])] or tables
-    steps = reduce(np.intersect1d, [table["step"] for table in tables])
-    end = steps[-1] if len(steps) else -1
+    end = min(table["step"].max(initial=-1) for table in tables)
+    steps = reduce(np.union1d, [table["step"] for table in tables])
     ahead = [_rows(t, t["step"] >= end) for t in tables if (t["step"] > end).any()]
-    shared = [_rows(table, np.isin(table["step"], steps)) for table in tables]
+    shared = [_at_steps(table, steps[steps <= end]) for table in tables]
     return _line(shared) | {"ahead": [_line([table]) for table in ahead]}
 
 
 def _rows(table: Table, chosen: NDArray[np.bool_]) -> Table:
     return table if chosen.all() else {key: column[chosen] for key, column in table.items()}
+
+
+def _at_steps(table: Table, steps: Column) -> Table:
+    """Returns a table with a row for each of `steps`, which is NaN where the run has none."""
+    if np.array_equal(table["step"], steps):
+        return table
+    has_row = np.isin(steps, table["step"])
+    places = np.searchsorted(table["step"], steps).clip(max=len(table["step"]) - 1)
+    filled = {key: np.where(has_row, column[places], np.nan) for key, column in table.items()}
+    return filled | {"step": steps}
 
 
 def _line(tables: list[Table]) -> dict[str, Any]:
@@ -74,7 +84,7 @@ def _line(tables: list[Table]) -> dict[str, Any]:
         """Returns one metric of every run, with shape [runs, steps]."""
         return np.stack([table.get(key, absent) for table in tables])
 
-    wall = aligned("wall").mean(axis=0)
+    wall = np.maximum.accumulate(np.nanmean(aligned("wall"), axis=0))
     figures = {key: aligned(key) for key in keys if key.startswith("eval/")}
     parts = {key: aligned(key) for key in keys if key.startswith(_PARTS)}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # means over nothing
@@ -100,7 +110,7 @@ def _evaluations(figures: dict[str, Column], steps: Column, wall: Column) -> dic
     If there are too many points they are thinned, not merged, so that each stays at its step with
     its interval.
     """
-    known = [np.isfinite(values).all(axis=0) for values in figures.values()]
+    known = [np.isfinite(values).any(axis=0) for values in figures.values()]
     places = np.flatnonzero(np.any(known, axis=0))
     stride = math.ceil(len(places) * max(1 / _MAX_STEPS, len(figures) / _MAX_FIGURES))
     places = np.union1d(places[:: max(stride, 1)], places[-1:])
@@ -109,13 +119,10 @@ def _evaluations(figures: dict[str, Column], steps: Column, wall: Column) -> dic
 
 
 def _reward_parts(parts: dict[str, Column], steps: Column, wall: Column) -> dict[str, Any]:
-    """Returns a curve for each reward part. The more parts there are, the more steps are merged.
-
-    A rare part may never occur in all seeds at once, so its mean is over those that have it.
-    """
+    """Returns a curve for each reward part. The more parts there are, the more steps are merged."""
     stride = max(1, math.ceil(len(steps) * max(1 / _MAX_STEPS, len(parts) / _MAX_PART_POINTS)))
     series = {
-        key: _curve(values, stride, np.nanmean, needs_all_runs=False)
+        key: _curve(values, stride, np.nanmean)
         for key, values in parts.items()
         if np.isfinite(values).any()
     }
@@ -147,15 +154,11 @@ def _axes(steps: Column, wall: Column, stride: int) -> dict[str, Any]:
     return {name: _as_list(_merged(values, stride, np.nanmax), 8) for name, values in axes.items()}
 
 
-def _curve(
-    values: Column, stride: int, merge: Reduction, needs_all_runs: bool = True
-) -> dict[str, Any]:
+def _curve(values: Column, stride: int, merge: Reduction) -> dict[str, Any]:
     """Returns the mean of `values` [runs, points] over runs and, for several, the range."""
     parts: dict[str, Reduction] = {"y": np.nanmean}
     if len(values) > 1:
         parts |= {"low": np.nanmin, "high": np.nanmax}
-    if needs_all_runs:
-        values = np.where(np.isnan(values).any(axis=0), np.nan, values)
     return {
         name: _as_list(_merged(over_runs(values, axis=0), stride, merge), 4)
         for name, over_runs in parts.items()

@@ -6,11 +6,15 @@ from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
+from urllib.parse import parse_qsl
 
 from xdapo.monitor.dashboard import samples
+from xdapo.monitor.dashboard.grid import grid
 from xdapo.monitor.dashboard.overview import curves, states
 from xdapo.monitor.dashboard.page import as_json, render
 from xdapo.monitor.dashboard.reader import SAMPLE_FILE, RunReader
+from xdapo.monitor.dashboard.search import index_of
+from xdapo.monitor.dashboard.settings import describe
 
 # Any port, as an SSH tunnel may change it. Under another name, another site could read the page.
 _LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
@@ -28,10 +32,12 @@ class Dashboard(ThreadingHTTPServer):
 
     def answer(self, address: str) -> Any:
         """Returns the JSON value for an `/api/` address, or None if there is none."""
+        address, _, query = address.partition("?")
+        options = dict(parse_qsl(query))
         if address == "/api/states":
             return states(self.readers)
         if address == "/api/curves":
-            return curves(self.readers)
+            return curves(self.readers, seeds_apart=options.get("seeds") == "apart")
         parts = _RUN_ADDRESS.fullmatch(address)
         if not parts or int(parts["run"]) >= len(self.readers):
             return None
@@ -39,10 +45,16 @@ class Dashboard(ThreadingHTTPServer):
         match parts["what"], parts["file"], parts["at"]:
             case "files", None, None:
                 return reader.sample_steps()
+            case "settings", None, None:
+                return describe(reader)
             case "grid", None, None:
-                return samples.grid(reader)
+                return grid(reader)
+            case "grid", str(file), None if file.startswith("eval-"):
+                return grid(reader, steps=[int(file.removeprefix("eval-"))])
             case "samples", str(file), None:
-                return samples.listing(reader, file)
+                return index_of(reader, file).listing(options.get("problem"))
+            case "search", str(file), None:
+                return index_of(reader, file).search(options.get("text", ""))
             case "sample", str(file), str(offset):
                 return samples.sample(reader, file, int(offset))
         return None
@@ -60,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_error(HTTPStatus.FORBIDDEN, "open it as localhost")
             elif address == "/":
                 self._send(render(), "text/html")
-            elif (answer := self.server.answer(address)) is not None:
+            elif (answer := self.server.answer(self.path)) is not None:
                 self._send(as_json(answer).encode(), "application/json")
             else:
                 self.send_error(HTTPStatus.NOT_FOUND)

@@ -1,114 +1,65 @@
-// The top of the page, and the loop that keeps all of it current.
+// Polls the server, and draws the page. `draw` shows whatever the view and the data are now, and
+// is called again when either changes. Each part of the page skips its work if its inputs have not.
 
 const POLL_MS = 2000;
-const FIGURES = { accuracy: "accuracy", reward: "reward", mean_tokens: "length", cut_off: "cut off", no_answer: "no answer" };
-const page = { runs: [], curves: null, stamp: null };
+const ANSWER_MS = 5000; // a server that takes longer is reported, and asked again
+const server = { runs: null, answeredAt: Date.now() / 1000, isLost: false };
 
-const chosenRun = () => page.runs[$("run").value];
-const lineOf = (run) => page.curves.lines.findIndex((line) => line.runs.includes(run));
-const setOf = (run) => run.sets.find((set) => set.name === $("set").value);
-
-function drawRuns() {
-  const several = page.runs.length > 1;
-  $("runs").replaceChildren(...page.runs.map((run, index) => {
-    // A saved copy cannot know whether its run is still alive.
-    const isPast = saved && run.state === "running";
-    const state = isPast ? "running when saved" : run.state === "silent" ? "no sign of life" : run.state;
-    const end = isPast ? ["Was due to end", run.left_s == null ? null : moment(saved.time + run.left_s)] : ["Time left", duration(run.left_s)];
-    const speed = [["A step takes", duration(run.step_s)], end];
-    const more = [["Trained tokens a second", amount(run.tokens_per_s)], ["Time so far", duration(run.wall_s)]];
-    const step = ["Step", run.total_steps ? `${run.step} of ${run.total_steps}` : run.step];
-    return make("div", { className: "card" },
-      make("div", { className: "title" },
-        make("h3", {}, several && swatch(lineOf(index)), run.name),
-        make("span", { className: `state ${isPast ? "quiet" : run.state}` }, state)),
-      make("p", { className: "quiet" }, !isPast && run.detail),
-      run.total_steps ? make("progress", { value: run.step, max: run.total_steps }) : null,
-      facts([step, ...speed, ...(several ? [] : [...more, ["Warnings", run.warnings.length || "none"]])]));
-  }));
-  $("warnings").replaceChildren(...page.runs.flatMap((run) =>
-    run.warnings.map((text) => make("p", {}, several && make("b", {}, `${run.name}: `), `${text}.`))));
-  document.title = visible(`${chosenRun().name}, step ${chosenRun().step} · xdapo`);
+// Fills the header's menus, and returns what they choose, for the parts of the page to draw.
+function chosenScene() {
+  const { runs } = server, names = runs.map(({ name }) => name);
+  const run = runs[offer($("run"), [...names.entries()], String(names.indexOf(view.run)))];
+  const sets = [...new Set(runs.flatMap((each) => each.sets.map(({ name }) => name)))];
+  const set = offer($("set"), sets.map((name) => [name, name]), view.set, run.sets[0]?.name ?? sets[0]);
+  offer($("axis"), [["step", "step"], ["wall", "wall time"]], view.axis);
+  const seeds = offer($("seeds"), [["mean", "as a mean"], ["apart", "apart"]], view.seeds);
+  const { lines, differences = [] } = load("curves", `curves?seeds=${seeds}`, runs.map(({ stamp }) => stamp).join()) ?? {};
+  $("run").parentNode.hidden = runs.length < 2;
+  $("set").parentNode.hidden = sets.length < 2;
+  if (lines) $("seeds").parentNode.hidden = seeds === "mean" && lines.length === runs.length;
+  return { runs, run, sets, set, lines, differences, isLive: !saved && !server.isLost };
 }
 
-function drawHeadline() {
-  offer($("set"), [...new Set(page.runs.flatMap((run) => run.sets.map((set) => set.name)))].map((name) => [name, name]));
-  $("set").hidden = $("set").options.length < 2;
-  const set = setOf(chosenRun()), keys = Object.keys(set?.last ?? {});
-  const own = keys.filter((key) => /^((pass|maj)@\d+|custom\/.*)$/.test(key));
-  offer($("figure"), [...Object.keys(FIGURES).filter((key) => keys.includes(key)), ...own].map((key) => [key, FIGURES[key] ?? key]));
-  $("figure").hidden = !set;
-  const figure = $("figure").value, isShare = !/^(reward|mean_tokens|custom\/.*)$/.test(figure);
-  const show = isShare ? percent : amount;
-  if (set) {
-    const { first, last } = set, notes = [];
-    if (last[`${figure}_low`] != null) notes.push(`95% interval ${show(last[`${figure}_low`])} to ${show(last[`${figure}_high`])}`);
-    if (last.problems) notes.push(`${last.problems} problems` + (last.samples > 1 ? ` × ${last.samples}` : ""));
-    notes.push(`step ${last.step}` + (page.runs.length > 1 ? ` of ${chosenRun().name}` : ""));
-    if (first.step < last.step && first[figure] != null) notes.push(`from ${show(first[figure])} at step ${first.step}`);
-    $("headline").replaceChildren(make("b", {}, show(last[figure])), visible(notes.join(" · ")));
-  } else {
-    $("headline").textContent = "No evaluation yet.";
+function drawConnection(isBroken) {
+  const since = moment(server.answeredAt, "medium");
+  const state = isBroken ? "cannot show this run" : saved ? `saved ${moment(saved.time)}` : server.isLost ? "no connection" : server.runs ? "live" : "loading";
+  fill($("link"), state);
+  $("link").className = isBroken || server.isLost ? "lost" : "";
+  $("offline").hidden = !server.isLost;
+  fill($("offline"), server.isLost && [
+    `The server has not answered since ${since}, so this page may be out of date. `,
+    "Check that `xdapo dashboard` still runs and is not suspended, and that any SSH tunnel is open. The page keeps trying.",
+  ]);
+}
+
+function draw() {
+  let isBroken = false;
+  if (server.runs) {
+    const scene = chosenScene();
+    for (const part of [drawRuns, drawHeadline, drawDifferences, drawCharts, drawGrid, drawComparison, drawSamples, drawSettings]) {
+      try {
+        part(scene);
+      } catch (error) {
+        console.error(error); // the other parts still show
+        isBroken = true;
+      }
+    }
+    restorePlace();
   }
-  drawEvaluation(page.curves.lines, (line) => setOf(page.runs[line.runs[0]])?.prefix + figure, isShare);
+  drawConnection(isBroken);
 }
 
-function drawDifferences() {
-  const rows = page.curves.differences.map(({ field, values }) =>
-    make("tr", {}, [field, ...values].map((value) => make("td", {}, value ?? "–"))));
-  const content = make("div", { className: "card scroll" }, table(["Settings that differ", ...page.runs.map((run) => run.name)], rows));
-  $("differences").replaceChildren(...(rows.length ? [content] : []));
+async function poll() {
+  const runs = await get("states", AbortSignal.timeout(ANSWER_MS)).catch(() => null);
+  server.isLost = !runs;
+  if (runs) Object.assign(server, { runs: runs.map((run, index) => ({ ...run, index })), answeredAt: Date.now() / 1000 });
+  if (!saved) setTimeout(poll, POLL_MS);
+  draw();
 }
 
-function drawCharts() {
-  const { lines } = page.curves;
-  drawHeadline();
-  drawTraining(lines);
-  drawRewardParts(lines);
-  drawCosts(lines, lines[lineOf(Number($("run").value))], chosenRun());
-}
-
-const loadSamples = () => Promise.all([loadFiles(), loadGrid()]);
-
-async function refresh() {
-  const [runs, first] = await Promise.all([get("states"), page.stamp === null && get("curves")]);
-  const stamp = runs.map((run) => run.stamp).join(), isNew = stamp !== page.stamp;
-  // The first curves may be older than the states, so the next look asks for them again.
-  if (isNew) page.curves = first || (await get("curves"));
-  page.runs = runs;
-  offer($("run"), runs.map((run, index) => [index, run.name]));
-  $("run-choice").hidden = runs.length < 2;
-  drawRuns();
-  if (isNew) {
-    drawDifferences();
-    drawCharts();
-    await loadSamples();
-    page.stamp = first ? "" : stamp;
-  }
-}
-
-async function keepCurrent() {
-  try {
-    await refresh();
-    Object.assign($("link"), { textContent: saved ? `saved ${moment(saved.time)}` : "live", className: "" });
-  } catch (error) {
-    const isOffline = error instanceof TypeError && /fetch|network|load failed/i.test(error.message);
-    Object.assign($("link"), { textContent: isOffline ? "no connection; trying again" : "cannot show this run", className: "lost" });
-    if (!isOffline) console.error(error);
-  }
-  if (!saved) setTimeout(keepCurrent, POLL_MS);
-}
-
-$("axis").onchange = $("figure").onchange = drawCharts;
-matchMedia("(prefers-color-scheme: dark)").onchange = drawCharts;
-$("set").onchange = () => {
-  drawCharts();
-  drawGrid();
-};
-$("run").onchange = () => {
-  browser.problem = null;
-  drawRuns();
-  drawCharts();
-  loadSamples();
-};
-keepCurrent();
+$("run").onchange = () => choose({ run: server.runs[$("run").value].name, step: "", from: "", to: "", ...NO_SAMPLE, ...NO_PAIR });
+$("set").onchange = () => choose({ set: $("set").value, sets: "", ...NO_PAIR, ...(view.kind === "eval" && NO_SAMPLE) });
+$("axis").onchange = () => choose({ axis: $("axis").value });
+$("seeds").onchange = () => choose({ seeds: $("seeds").value });
+isDark.onchange = isNarrow.onchange = draw;
+poll();

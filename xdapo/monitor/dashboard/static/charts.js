@@ -1,4 +1,4 @@
-// The charts. Each is drawn only while it is in view, which keeps a long run quick to open.
+// The charts: which metrics each one shows, and how the runs' lines become Plotly's traces.
 
 const TRAINING = [
   ["Reward", { "rollout/reward": "" }],
@@ -17,52 +17,6 @@ const TRAINING = [
 const PARTS = "rollout/parts/";
 const TIMES = { rollout: "generating", train: "training", load: "loading weights", eval: "evaluating", other: "starting and saving" };
 const FATES = ["trained", "filtered", "expired", "failed", "pending"];
-
-const hasPlotly = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
-const inView = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) {
-    target.isInView = isIntersecting;
-    paint(target);
-  }
-});
-
-function paint(plot) {
-  if (!plot.isInView || !plot.wanted) return;
-  const { traces, layout } = plot.wanted;
-  plot.wanted = null;
-  // A task each, so that the page answers between two charts.
-  const draw = () => {
-    const data = traces();
-    // Plotly would centre a flat zero, and show negative shares.
-    if (data.every((trace) => trace.y.every((value) => !value))) layout.yaxis.range = [-0.05, 1];
-    Plotly.react(plot, data, layout, { displayModeBar: false, responsive: true });
-  };
-  hasPlotly.then(() => setTimeout(draw));
-}
-
-function chart(box, title, legend, traces, { isShare, timeUnit }) {
-  if (!box.plot) {
-    box.append((box.head = make("div", { className: "title" })), (box.plot = make("div", { className: "plot" })));
-    inView.observe(box.plot);
-  }
-  box.head.replaceChildren(...[title && make("h3", {}, title), make("span", { className: "legend" }, legend)].filter(Boolean));
-  const axis = { gridcolor: theme("rule"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
-  const layout = {
-    margin: { l: 8, r: 10, t: 8, b: 8 },
-    font: { color: theme("quiet"), size: 11, family: "system-ui, sans-serif" },
-    paper_bgcolor: "rgba(0,0,0,0)",
-    plot_bgcolor: "rgba(0,0,0,0)",
-    showlegend: false,
-    hovermode: "x unified",
-    hoverdistance: -1,
-    hoverlabel: { namelength: -1, bgcolor: theme("card"), bordercolor: theme("rule"), font: { color: theme("ink") } },
-    uirevision: $("axis").value + $("set").value + $("figure").value, // a zoom outlives new steps
-    xaxis: { ...axis, showgrid: false, ticksuffix: timeUnit?.name ?? "" },
-    yaxis: { ...axis, nticks: 5, tickformat: isShare ? ".3~%" : "", exponentformat: "SI" },
-  };
-  box.plot.wanted = { traces, layout };
-  paint(box.plot);
-}
 
 function points(axes, values, timeUnit) {
   const xs = timeUnit ? axes.wall.map((seconds) => seconds / timeUnit.seconds) : axes.step;
@@ -97,7 +51,7 @@ function curveTraces(line, index, key, note, dash, timeUnit) {
 const withSeedsAhead = (lines) => lines.flatMap((line) => [line, ...line.ahead]);
 
 function chosenTimeUnit(lines) {
-  if ($("axis").value === "step") return null;
+  if (view.axis !== "wall") return null;
   const longest = Math.max(...withSeedsAhead(lines).map((line) => line.wall.at(-1) ?? 0));
   return longest > 7200 ? { name: " h", seconds: 3600 } : longest > 120 ? { name: " min", seconds: 60 } : { name: " s", seconds: 1 };
 }
@@ -107,20 +61,23 @@ function card(section, index) {
   return charts.children[index] ?? charts.appendChild(make("div", { className: "card" }));
 }
 
+function runsLegend(lines) {
+  if (lines.length === 1 && lines[0].runs.length === 1) return [];
+  return lines.map((line, n) => make("span", {}, swatch(n), line.label, line.runs.length > 1 && ": mean and range of the seeds"));
+}
+
 function drawEvaluation(lines, keyOf, isShare) {
   const timeUnit = chosenTimeUnit(lines);
-  const legend = lines.length > 1 || lines[0].runs.length > 1
-    ? lines.map((line, n) => make("span", {}, swatch(n), line.label, line.runs.length > 1 && ": mean and range of the seeds"))
-    : [];
   const traces = () => lines.flatMap((line, n) => lineTraces(line, n, keyOf(line), "", "solid", timeUnit));
-  chart($("evaluation-chart"), null, legend, traces, { isShare, timeUnit });
+  chart($("evaluation-chart"), null, runsLegend(lines), traces, { isShare, timeUnit });
 }
 
 function drawTraining(lines) {
+  fill($("legend"), runsLegend(lines));
   const timeUnit = chosenTimeUnit(lines);
   const hasAccuracy = withSeedsAhead(lines).some((line) => "rollout/accuracy" in line.series);
-  TRAINING.forEach(([title, keys, kind], place) => {
-    const box = card("training", place);
+  TRAINING.forEach(([title, keys, kind], position) => {
+    const box = card("training", position);
     box.hidden = "rollout/accuracy" in keys && !hasAccuracy;
     if (box.hidden) return;
     const parts = Object.entries(keys);
@@ -138,10 +95,10 @@ function drawRewardParts(lines) {
   const timeUnit = chosenTimeUnit(lines);
   const keys = [...new Set(withSeedsAhead(lines).flatMap((line) => Object.keys(line.parts.series)))].sort();
   $("parts").hidden = !keys.length;
-  keys.forEach((key, place) => {
+  keys.forEach((key, position) => {
     const name = key.slice(PARTS.length);
     const traces = () => lines.flatMap((line, n) => lineTraces(line, n, key, name, "solid", timeUnit));
-    chart(card("parts", place), name, [], traces, { timeUnit });
+    chart(card("parts", position), name, [], traces, { timeUnit });
   });
   // A resume from an earlier step can take a part away.
   [...$("parts").querySelectorAll(".card")].slice(keys.length).forEach((box) => box.remove());
@@ -153,13 +110,20 @@ function drawCosts(lines, line, run) {
     ["Where the time went, in seconds a step", Object.entries(TIMES).map(([part, name]) => [`time/${part}_s`, name, run.spent_s[part]])],
     ["Where the tokens went, in all", FATES.map((fate) => [`tokens/${fate}`, fate, run.tokens[fate]])],
   ];
-  stacks.forEach(([title, parts], place) => {
+  stacks.forEach(([title, parts], position) => {
     const whole = parts.reduce((sum, [, , total]) => sum + (total ?? 0), 0) || 1;
     const legend = parts.map(([, name, total], n) => make("span", {}, swatch(n), `${name} ${Math.round((100 * (total ?? 0)) / whole)}%`));
     const traces = () => parts.map(([key, name], n) => ({
       ...points(line, line.series[key]?.y ?? [], timeUnit),
       name, mode: "lines", stackgroup: "all", line: { width: 0, color: colour(n) }, fillcolor: `${colour(n)}c0`,
     }));
-    chart(card("costs", place), title, legend, traces, { timeUnit });
+    chart(card("costs", position), title, legend, traces, { timeUnit });
   });
+}
+
+function drawCharts({ run, lines }) {
+  if (!lines || !hasChanged("charts", lines, run.index, run.stamp, view.axis, isDark.matches, isNarrow.matches)) return;
+  drawTraining(lines);
+  drawRewardParts(lines);
+  drawCosts(lines, lines.find((line) => line.runs.includes(run.index)), run);
 }
