@@ -21,9 +21,16 @@ def is_silent(status: dict[str, Any]) -> bool:
     updated, pid = status.get("updated"), status.get("pid")
     if not isinstance(updated, int | float):
         return True
-    is_local = status.get("host") == socket.gethostname() and isinstance(pid, int)
-    has_gone = is_local and not psutil.pid_exists(pid)
+    is_local = status.get("host") == socket.gethostname()
+    has_gone = is_local and isinstance(pid, int) and not _is_alive(pid)
     return time.time() - updated > (_SILENCE_WITHOUT_PROCESS_S if has_gone else _SILENCE_S)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except (psutil.Error, ValueError):
+        return False
 
 
 class Status:

@@ -129,14 +129,14 @@ def test_the_page_says_since_when_its_server_or_its_run_is_silent_and_what_to_do
         with server_process(run, port=urlsplit(address).port):
             expect(state).to_have_text("no sign of life")
             expect(page.locator(".advice")).to_contain_text("silent since 1 Jan 2026, 12:00:00")
-            expect(page.locator(".advice")).to_contain_text("The command that started it goes on")
+            expect(page.locator(".advice")).to_contain_text("run the same command again")
 
 
 @pytest.mark.usefixtures("project")
 def test_a_step_that_was_interrupted_is_marked_and_is_whole_after_the_resume(show):
     Path("tiny.py").write_text(HOLDING_JUDGER + CONFIG.replace("judger=starts_low", "judger=judge"))
     Path("hold").touch()
-    overrides = ["steps=2", "evaluator=none", "schedule=synchronous", "schedule.oversample=1"]
+    overrides = ["steps=2", "evaluator=none", "schedule.oversample=0"]
     overrides += ["judger.cut_off=judge", "judger.workers=64"]
     with launch([*LAUNCH, *overrides]) as run:
         page = show(Path("runs/tiny"))
@@ -147,6 +147,7 @@ def test_a_step_that_was_interrupted_is_marked_and_is_whole_after_the_resume(sho
         run.process.send_signal(signal.SIGINT)
         assert run.finish() == 75, run.output
     partial = len(lines("samples/step-000002.jsonl"))
+    assert partial
     expect(page.locator(".advice")).to_contain_text("Stopped since")
     page.select_option("#step", label="2 (unfinished)")
     expect(page.locator("#count")).to_have_text(f"{partial} of {partial}")

@@ -114,7 +114,7 @@ function drawChanges(grids, set) {
 }
 
 // A new evaluation must not take the comparison away from its reader.
-const pinnedEnds = () => ({ from: $("from").value, to: $("to").value });
+const pinnedEnds = () => ({ from: comparison.ends[0].key, to: comparison.ends[1].key });
 
 function openPair(id) {
   choose({ ...pinnedEnds(), ...NO_PAIR, pair: id });
@@ -156,7 +156,8 @@ function drawPair(set) {
 function drawComparison({ runs, run, set }) {
   const all = evaluationsOf(runs), own = all.filter((each) => each.run === run);
   const options = all.map(({ key, title }) => [key, title]), defaults = own.length > 1 ? own : all;
-  const keys = [offer($("from"), options, view.from, defaults[0]?.key), offer($("to"), options, view.to, defaults.at(-1)?.key)];
+  const newest = defaults.at(-1);
+  const keys = [offer($("from"), options, view.from, defaults[0]?.key), offer($("to"), [["", `newest: ${newest?.title}`], ...options], view.to) || newest?.key];
   comparison.ends = all.length > 1 ? keys.map((key) => all.find((each) => each.key === key)) : [];
   $("from").parentNode.hidden = $("to").parentNode.hidden = all.length < 2;
   const grids = comparison.ends.map((end, n) => loadColumn(`column ${n}`, end));
@@ -164,5 +165,5 @@ function drawComparison({ runs, run, set }) {
   drawPair(set);
 }
 
-$("from").onchange = $("to").onchange = () => choose({ ...pinnedEnds(), ...NO_PAIR });
-$("changed").addEventListener("focusin", () => remember(pinnedEnds()));
+$("from").onchange = $("to").onchange = () => choose({ from: $("from").value, to: $("to").value, ...NO_PAIR });
+for (const box of [$("changes"), $("changed")]) box.addEventListener("focusin", () => choose(pinnedEnds()));

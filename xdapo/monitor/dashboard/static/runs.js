@@ -1,7 +1,7 @@
 // Each run's state and progress, and the warnings.
 
 const STATE_NAMES = { silent: "no sign of life", waiting: "waiting for the run" };
-const RESUME = "The command that started it goes on from its last finished step.";
+const RESUME = "To resume it, run the same command again.";
 
 function runCard(run, { runs, lines, isLive }) {
   const isOneOfSeveral = runs.length > 1;
