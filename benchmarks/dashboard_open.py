@@ -85,7 +85,7 @@ def seconds_to_open(browser, address):
         page.wait_for_function(
             """() => document.querySelector('#grid td') && document.querySelector('#list td')
             && [...document.querySelectorAll('.plot')].every(p => !p.isInView || p.data)
-            && document.querySelector('#evaluation .plot').data"""
+            && document.querySelector('#evaluation .plot')?.data"""
         )
         return time.perf_counter() - started
 

@@ -58,7 +58,7 @@ def test_a_bad_setting_is_named(name, setting, overrides, capsys):
 
 
 def test_an_evaluation_that_is_cut_off_is_told_at_once_with_its_own_setting(capsys):
-    sets = ["evaluator.sets.short.max_tokens=1", "evaluator.sets.long.max_tokens=200"]
+    sets = ["evaluator.sets.short.max_tokens=1", "evaluator.sets.long.temperature=1"]
     assert train(*USUAL[2:], "steps=1", "evaluator.at_start=false", *sets) == 0
     [warning] = states([RunReader(Path("runs/tiny"))])[0]["warnings"]
     assert "of short at step 1" in warning and "evaluator.sets.short.max_tokens" in warning

@@ -13,7 +13,8 @@ from xdapo.monitor.dashboard.reader import Row, RunReader
 _TRAINING_SAMPLES = 100  # a step's responses are shortened until so many fit
 _TRAINED_PER_OTHER = 3
 _MIN_TEXT_BYTES = 600  # of one sample
-_OTHER_BYTES = 800  # roughly what a sample takes beside its texts
+_OTHER_BYTES = 400  # roughly what an opened sample takes beside its texts
+_SAFE_FRACTION = 0.9  # of the room, since the size of a shortened text is only estimated
 
 
 def excerpt(reader: RunReader, file: str, max_bytes: int) -> Row:
@@ -24,7 +25,8 @@ def excerpt(reader: RunReader, file: str, max_bytes: int) -> Row:
         wanted = len({(entry["set"], str(entry["problem_id"])) for entry in entries})
     else:
         wanted = min(len(entries), _TRAINING_SAMPLES)
-    text_bytes = max(max_bytes // max(wanted, 1) - _OTHER_BYTES, _MIN_TEXT_BYTES)
+    spare_bytes = _SAFE_FRACTION * (max_bytes - len(as_json(entries[:wanted])))
+    text_bytes = max(int(spare_bytes / max(wanted, 1)) - _OTHER_BYTES, _MIN_TEXT_BYTES)
     answers, kept = {}, []
     for entry in _fair_order(entries):
         if not (sample := samples.sample(reader, file, entry["offset"])):
@@ -77,9 +79,10 @@ def _shortened(sample: Row, max_bytes: int) -> Row:
         name for name in ("problem", "gold", "answer", "error") if isinstance(sample[name], str)
     ]
     texts = [sample[name] for name in plain] + [piece["text"] for piece in sample[key]]
-    if (size := len(as_json(texts))) <= max_bytes:
+    sizes = [len(as_json(text)) for text in texts]
+    if sum(sizes) <= max_bytes:
         return sample
-    limit = _common_limit([len(text) for text in texts], max_bytes * sum(map(len, texts)) // size)
+    limit = _common_limit(sizes, max_bytes)
     pieces = [piece | {"text": _without_middle(piece["text"], limit)} for piece in sample[key]]
     cut = {name: _without_middle(sample[name], limit) for name in plain}
     return sample | cut | {key: pieces, "is_shortened": True}
@@ -94,9 +97,9 @@ def _common_limit(lengths: list[int], total: int) -> int:
     return max(lengths)
 
 
-def _without_middle(text: str, limit: int) -> str:
-    if len(text) <= limit:
+def _without_middle(text: str, max_bytes: int) -> str:
+    if (size := len(as_json(text))) <= max_bytes:
         return text
-    half = limit // 2
+    half = len(text) * max_bytes // size // 2
     gap = f"\n[… {len(text) - 2 * half:,} characters left out …]\n"
     return min(text, text[:half] + gap + text[len(text) - half :], key=len)
