@@ -140,7 +140,7 @@ class _LocalCall:
         self._function = function
         self._call = call
         self._limits = limits
-        self._run_on_thread = thread.run if thread else in_own_thread
+        self._run_on_thread = thread.run_now if thread else in_own_thread
         self._thread: int | None = None
         self._coroutine: Coroutine[Any, Any, Any] | None = None
 

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_TAKE_UP_S = 0.1
+
 
 class WorkThread:
     """Runs calls one at a time, in order. Unlike an executor's, its thread is a daemon."""
@@ -27,6 +29,22 @@ class WorkThread:
     def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Queues a call, and returns a future to await."""
         return asyncio.wrap_future(self.submit(function, *args))
+
+    def run_now(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        """Does as `run`, but first gives an idle thread a moment to take the call up.
+
+        Thousands of threads that are woken at once would spend all the CPU on polling the GIL.
+        """
+        taken_up = threading.Lock()
+        taken_up.acquire()
+
+        def call() -> T:
+            taken_up.release()
+            return function(*args)
+
+        result = self.run(call)
+        taken_up.acquire(timeout=_TAKE_UP_S)
+        return result
 
     def close(self) -> None:
         """Ends the thread once the queued calls are done."""

@@ -77,8 +77,8 @@ def texts_of(row: Row) -> list[str]:
 
 
 def _turns(row: Row) -> list[Row]:
-    """Returns an episode's turns. In an older run `turns` is only their number, and gives none."""
-    turns = row.get("turns")
+    """Returns an episode's turns. Runs of format 2 did not store them."""
+    turns = row.get("conversation")
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         return []
     return [
