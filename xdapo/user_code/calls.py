@@ -17,7 +17,7 @@ from xdapo.user_code.errors import CallTimeoutError, UserCodeError, user_line
 from xdapo.user_code.pool import WorkerPool
 from xdapo.user_code.watchdog import GRACE_S, watched
 from xdapo.user_code.worker import Call
-from xdapo.utils.threads import WorkThread, in_own_thread
+from xdapo.utils.threads import ManyThreads, WorkThread, in_own_thread
 
 _MIN_WAIT_S = 0.05  # a clock can stand still just short of the deadline
 
@@ -52,6 +52,7 @@ class UserCalls:
         self._functions = functions
         self._limits = limits
         self._slots = asyncio.Semaphore(limits.workers)
+        self._threads = ManyThreads()
         self._pool = WorkerPool(functions, limits.section or "") if limits.processes else None
         # Calls that nobody waits for any more, but that still run and so keep their slots.
         self._abandoned: dict[asyncio.Task[Any], _LocalCall] = {}
@@ -96,6 +97,7 @@ class UserCalls:
         A sync function runs on `thread`, or else on a new one. The timeout goes by `clock`.
         """
         await self._take_slot()
+        self._threads.adapt()
         running = _LocalCall(function, call, self._limits, thread)
         task = asyncio.create_task(running.result())
         task.add_done_callback(self._release)
@@ -124,6 +126,7 @@ class UserCalls:
         """Ends the worker processes, and gives up on the calls that still run."""
         for task in list(self._abandoned):
             task.cancel()
+        self._threads.restore()
         if self._pool:
             await self._pool.close()
 
@@ -149,7 +152,7 @@ class _LocalCall:
         try:
             with watched(self._limits.timeout_s, self._limits.advice, self._blocks_loop):
                 if inspect.iscoroutinefunction(self._function):
-                    call = copy.deepcopy(call)
+                    call = _own_copy(call)
                     value = self._function(*call.arguments, **call.keywords)
                 else:
                     self.is_on_thread = True
@@ -169,7 +172,7 @@ class _LocalCall:
     def _in_user_thread(self) -> tuple[Call, Any]:
         self._thread = threading.get_ident()
         try:
-            call = copy.deepcopy(self._call)
+            call = _own_copy(self._call)
             value = self._function(*call.arguments, **call.keywords)
             # Converting runs the user's code too, if the value is a generator.
             return call, value if inspect.isawaitable(value) else call.convert(value)
@@ -192,6 +195,12 @@ class _LocalCall:
             frames.append((frame, frame.f_lineno))
             waiting = getattr(waiting, "cr_await", None)
         return user_line(traceback.StackSummary.extract(iter(frames)))
+
+
+def _own_copy(call: Call) -> Call:
+    """Returns a call whose values the function may change. An environment's turn is only text."""
+    is_text = not call.keywords and all(isinstance(value, str) for value in call.arguments)
+    return call if is_text else copy.deepcopy(call)
 
 
 def call_on_loop(function: Callable[..., Any], argument: Any, timeout_s: float) -> Any:

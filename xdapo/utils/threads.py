@@ -1,6 +1,8 @@
 """Blocking work off the event loop, on threads that cannot keep a dying process alive."""
 
 import asyncio
+import ctypes
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,6 +13,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _TAKE_UP_S = 0.1
+_MANY_THREADS = 512
+_PR_FUTEX_HASH, _SET_SLOTS = 78, 1
 
 
 class WorkThread:
@@ -61,6 +65,33 @@ class WorkThread:
                 except BaseException as error:
                     future.set_exception(error)
             del item, call, future  # or a finished call's tensors would live until the next
+
+
+class ManyThreads:
+    """Keeps a process responsive as it comes to have thousands of threads.
+
+    Each thread that waits for the GIL polls it, and Linux 6.16 and later look each wait up in a
+    table that is sized by the number of cores. Together those can take all the CPU.
+    """
+
+    def __init__(self) -> None:
+        self._switch_interval_s = sys.getswitchinterval()
+        self._next = _MANY_THREADS
+
+    def adapt(self) -> None:
+        """Makes room for the threads that there are now. Call it before starting more."""
+        if threading.active_count() < self._next:
+            return
+        self._next *= 2
+        sys.setswitchinterval(max(self._switch_interval_s, self._next * 5e-6))
+        if sys.platform == "linux":  # an older kernel refuses it, and does not need it
+            ctypes.CDLL(None).prctl(
+                _PR_FUTEX_HASH, *map(ctypes.c_ulong, (_SET_SLOTS, 2 * self._next, 0, 0))
+            )
+
+    def restore(self) -> None:
+        if self._next > _MANY_THREADS:
+            sys.setswitchinterval(self._switch_interval_s)
 
 
 async def in_own_thread(function: Callable[..., T], *args: Any) -> T:

@@ -52,7 +52,9 @@ def test_search_finds_the_text_as_typed_in_problems_and_whole_responses(made_up,
 
 @live_and_saved
 def test_an_episode_shows_as_turns_with_rewards_and_is_searched(made_up, show, is_live):
-    made_up.train(1, [sample(0, conversation=TURNS), sample(1, turns=2)])  # an older run has a count
+    made_up.train(
+        1, [sample(0, conversation=TURNS), sample(1, turns=2)]
+    )  # an older run has a count
     made_up.evaluate(0, default=[sample(0, False, conversation=TURNS[:1])])
     page = show(made_up.evaluate(1, default=[sample(0, conversation=TURNS)]), is_live=is_live)
     expect(page.locator("#list .start")).to_have_text(["I guess 50.", "Response 1."])
