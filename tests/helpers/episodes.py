@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
-import msgpack
 import numpy as np
 import torch
 from tiny import EOS, ids, make_problem, make_tokenizer, save_model
@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from xdapo import config as c
 from xdapo.checkpoint.codec import NOTHING_RECORDED, Progress, apply_progress, encode_progress
+from xdapo.checkpoint.frames import frame, read_frames
 from xdapo.engine.job import Job
 from xdapo.engine.protocol import SamplingParams
 from xdapo.envs.agent_loop import RolloutJob, SingleTurn
@@ -78,7 +79,7 @@ class Stage:
 
         def on_progress():
             nonlocal recorded
-            records.append(msgpack.packb(encode_progress(rollout, recorded)))
+            records.append(frame(encode_progress(rollout, recorded)))
             recorded = Progress.of(rollout)
 
         on_progress()
@@ -91,7 +92,9 @@ class Stage:
     def from_journal(self, rollout, count=None):
         """Returns the rollout as a resume would find it, after a kill at that many records."""
         rebuilt = rollout.unstarted()
-        added = [apply_progress(rebuilt, msgpack.unpackb(r)) for r in self.records[rollout][:count]]
+        with NamedTemporaryFile(buffering=0) as file:
+            file.write(b"".join(self.records[rollout][:count]))
+            added = [apply_progress(rebuilt, record) for record, _ in read_frames(Path(file.name))]
         assert sum(added) == rebuilt.num_generated
         return rebuilt
 

@@ -18,7 +18,7 @@ from project import lines, train
 import xdapo
 
 EXAMPLES = ROOT / "examples"
-NAMES = ["code_tests", "json_extraction", "llm_judge", "multiple_choice"]
+NAMES = ["calculator", "code_tests", "json_extraction", "llm_judge", "multiple_choice"]
 
 
 def load(name):
@@ -280,3 +280,20 @@ def test_the_judge_has_no_default(variable, judge, monkeypatch):
     monkeypatch.delenv(variable)
     with pytest.raises(xdapo.InputError, match=variable):
         xdapo.load_config(EXAMPLES / "llm_judge.py")
+
+
+def test_the_calculator_answers_a_call_and_pays_only_for_the_last_number():
+    example = runpy.run_path(str(EXAMPLES / "calculator.py"))
+    assert not set(example["TRAINING"]) & set(example["EVALUATION"])
+    game = example["Calculator"]()
+    assert game.reset("How much is 1200 * 3?", 3600)[-1]["content"] == "How much is 1200 * 3?"
+    assert game.step("calc(1200 * 3)") == xdapo.Step("Result: 3600", correct=False)
+    rewards = {"It is 3,600.": 1, "3600 or 3601": 0, "-3600": 0, "calc(1 / 0)": 0, "": 0}
+    assert {text: game.step(text).reward for text in rewards} == rewards
+
+
+def test_the_calculator_example_is_evaluated_with_a_tiny_model(model_dir, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    overrides = [f"model.path={model_dir}", "data.max_prompt_tokens=320", "evaluator.max_tokens=8"]
+    scores = xdapo.evaluate(xdapo.load_config(EXAMPLES / "calculator.py", *overrides))
+    assert (scores["eval/problems"], scores["eval/judger_errors"]) == (96, 0)

@@ -71,7 +71,8 @@ def _describe_callable(value: Callable[..., Any], legacy: bool) -> str:
 def _behaviour(value: Callable[..., Any], seen: list[Any], legacy: bool) -> list[Any]:
     """Returns a callable's source, the constants that it reads, and the same for its helpers.
 
-    Its helpers are the functions of its own module that it names. `seen` holds those already done.
+    Its helpers are the functions and classes of its own module that it names. `seen` holds those
+    already done.
     """
     decorators = [] if legacy else _decorators(value)
     value = inspect.unwrap(value)
@@ -96,6 +97,23 @@ def _behaviour(value: Callable[..., Any], seen: list[Any], legacy: bool) -> list
             and inspect.unwrap(item) not in seen
         ):
             found.append(_behaviour(item, seen, legacy))
+    if not legacy:
+        kind = owner if isinstance(owner, type) else type(owner)
+        for item in (*variables.values(), *kind.__bases__):
+            if isinstance(item, type) and item.__module__ == value.__module__:
+                found += _class_behaviour(item, seen)
+    return found
+
+
+def _class_behaviour(kind: type, seen: list[Any]) -> list[Any]:
+    """Returns the source and the methods' behaviour of a class, and of its bases in its module."""
+    found: list[Any] = []
+    for base in kind.__mro__:
+        if base.__module__ == kind.__module__ and base not in seen:
+            seen.append(base)
+            methods = [item for item in vars(base).values() if inspect.isfunction(item)]
+            written = [method for method in methods if _source(method)]  # not a dataclass's own
+            found += [_source(base), *(_behaviour(m, seen, legacy=False) for m in written)]
     return found
 
 

@@ -18,9 +18,20 @@ _PREFIX = struct.Struct("<II")
 _TEXT = {"unicode_errors": "surrogatepass"}  # a judger may return any string
 
 
+def _pack_large_integer(value: object) -> Any:
+    """Returns an integer beyond 64 bits, which a tool call may hold, as an extension type."""
+    if not isinstance(value, int):
+        raise TypeError(f"a record cannot hold {value!r:.80}")
+    return msgpack.ExtType(0, hex(value).encode())
+
+
+def _unpack_large_integer(code: int, digits: bytes) -> int:
+    return int(digits, 16)
+
+
 def frame(record: Record) -> bytes:
     """Returns a record's bytes, as they are written to disk."""
-    payload: bytes = msgpack.packb(record, **_TEXT)
+    payload: bytes = msgpack.packb(record, default=_pack_large_integer, **_TEXT)
     return _PREFIX.pack(len(payload), zlib.crc32(payload)) + payload
 
 
@@ -35,7 +46,7 @@ def read_frames(path: Path) -> Iterator[tuple[Record, int]]:
                     return
                 if zlib.crc32(payload := file.read(length)) != checksum:
                     return
-                yield msgpack.unpackb(payload, **_TEXT), file.tell()
+                yield msgpack.unpackb(payload, ext_hook=_unpack_large_integer, **_TEXT), file.tell()
     except FileNotFoundError:
         return
     except OSError as error:  # no proof of damage, so no reason to fall back

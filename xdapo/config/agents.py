@@ -90,6 +90,10 @@ class Environment(EpisodeSection):
     """Whether a resume rebuilds an open episode by taking its actions again. Without that, it
     starts again."""
 
+    global_random: bool | None = None
+    """Set it if the environment draws from the global `random` or `np.random`. Its calls then run
+    one at a time, and each instance keeps its own state of both. `None` is on for GEM's games."""
+
 
 class Agent(EpisodeSection):
     """Trains an agent that talks to the model through an OpenAI-compatible API (docs/agents.md)."""

@@ -165,6 +165,13 @@ class Experiment(Section):
         return self.judger or NoJudger()
 
     @property
+    def episode_error_rate(self) -> float:
+        """The fraction of an environment's or an agent's episodes that may fail."""
+        if isinstance(self.agent, EpisodeSection) and self.agent.max_error_rate is not None:
+            return self.agent.max_error_rate
+        return self.judging.max_error_rate
+
+    @property
     def has_temperature(self) -> bool:
         """Whether training rollouts may be sampled at a temperature other than 1."""
         return self.sampler.temperature != 1 or self.temperature_control is not None

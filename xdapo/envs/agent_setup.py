@@ -5,7 +5,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from xdapo import config as c
-from xdapo.config.agents import EpisodeSection
 from xdapo.config.judging import JudgerSection
 from xdapo.data.prompts import Renderer
 from xdapo.envs.agent_loop import AgentLoop, SingleTurn
@@ -126,14 +125,9 @@ class AgentSetup:
             return None
         if is_training not in self._limits:
             what = f"the {config.kind}"
-            rate = ErrorRate(what, "agent.max_error_rate", self._max_error_rate(config))
+            rate = ErrorRate(what, "agent.max_error_rate", self._experiment.episode_error_rate)
             self._limits[is_training] = EpisodeLimits(what, config.max_open, rate)
         return self._limits[is_training]
-
-    def _max_error_rate(self, config: EpisodeSection) -> float:
-        if config.max_error_rate is None:
-            return self._experiment.judging.max_error_rate
-        return config.max_error_rate
 
     async def close(self) -> None:
         """Waits for every environment to be closed, and ends the endpoint and worker processes."""

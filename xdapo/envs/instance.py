@@ -2,28 +2,27 @@
 
 import asyncio
 import inspect
-import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
+from xdapo.envs.global_random import GlobalRandom
 from xdapo.user_code.calls import UserCalls
 from xdapo.user_code.errors import UserCodeError, report
 from xdapo.user_code.worker import Call
 from xdapo.utils.threads import WorkThread
 
 _BUSY_S = 2.0  # how long `close` waits for a call that was given up on
-_SEEDING_WAIT_S = 0.05
-_seeding = threading.Lock()
 
 
 class Instance:
     """Holds a user's object. Its sync methods all run on one thread, as SQLite needs."""
 
-    def __init__(self, calls: UserCalls) -> None:
+    def __init__(self, calls: UserCalls, global_random: GlobalRandom) -> None:
         self.object: Any = None
         self._calls = calls
+        self._random = global_random
+        self._random_states: list[Any] = []
         self._thread = WorkThread("xdapo-environment")
         self._is_in_call = False  # it stays set if the call times out or is cancelled
 
@@ -31,14 +30,20 @@ class Instance:
         def keep(made: Any) -> None:  # on the thread, so that one made after a timeout is closed
             self.object = made
 
-        await self.call(factory, Call(convert=keep), may_seed=True)
+        async with self._random.turn(self._random_states):
+            try:
+                await self._call(factory, Call(convert=keep))
+            finally:
+                self._random.learn_from(self.object)
 
-    async def call(self, method: Callable[..., Any], call: Call, may_seed: bool = False) -> Any:
+    async def call(self, method: Callable[..., Any], call: Call) -> Any:
         """Returns a method's result, or raises UserCodeError."""
-        if may_seed and not inspect.iscoroutinefunction(method):
-            method = partial(_one_at_a_time, method)
+        async with self._random.turn(self._random_states):
+            return await self._call(method, call)
+
+    async def _call(self, function: Callable[..., Any], call: Call) -> Any:
         self._is_in_call = True
-        result = await self._calls.run_here(method, call, self._thread)
+        result = await self._calls.run_here(function, call, self._thread)
         self._is_in_call = False
         return result
 
@@ -46,7 +51,8 @@ class Instance:
         """Calls the object's `close`, if it has one. An error of that is only reported."""
         thread: WorkThread | None = self._thread
         if self._is_in_call:
-            idle, _ = await asyncio.wait([self._thread.run(int)], timeout=_BUSY_S)
+            behind_the_call = self._thread.run(lambda: None)
+            idle, _ = await asyncio.wait([behind_the_call], timeout=_BUSY_S)
             if not idle:
                 thread = None
                 if self.object is None:
@@ -65,16 +71,3 @@ class Instance:
         with suppress(AttributeError):
             if inspect.iscoroutine(result := self.object.close()):
                 asyncio.run(result)
-
-
-def _one_at_a_time(function: Callable[..., Any], /, **keywords: Any) -> Any:
-    """Calls a function that may seed the global `random`, as GEM's games do, with no other such.
-
-    It waits only briefly for its turn, so that slow ones, which start containers, still overlap.
-    """
-    has_turn = _seeding.acquire(timeout=_SEEDING_WAIT_S)
-    try:
-        return function(**keywords)
-    finally:
-        if has_turn:
-            _seeding.release()

@@ -121,7 +121,10 @@ class MultiTurn:
         opening = await environment.reset(job.group.episode_seed)
         assert opening
         most = self._rules.max_prompt_tokens
-        ids = self._renderer.prompt_ids(*self._format.prompt(*opening), most)
+        try:
+            ids = self._renderer.prompt_ids(*self._format.prompt(*opening), most)
+        except InputError as error:  # the chat template does not take these messages
+            raise UserCodeError(str(error)) from None
         if ids is None or not len(ids):
             raise UserCodeError(f"its prompt is empty or above data.max_prompt_tokens ({most})")
         return Prompt(opening.messages, ids)

@@ -35,7 +35,7 @@ class TurnRenderer:
 
     def prompt_ids(self, messages: Messages, tools: list[ToolSpec] | None, most: int) -> Ids | None:
         """Returns a conversation's tokens, up to the model's turn, or None if above `most`."""
-        text = self._renderer.render_prompt(self._escaped(messages), tools)
+        text = self._renderer.render_prompt(self._escaped(messages), self._as_text(tools))
         return self._ids(text, most, add_special_tokens=not self._renderer.has_template)
 
     def observation_ids(self, messages: Messages, last_token: int, most: int) -> Ids | None:
@@ -44,15 +44,18 @@ class TurnRenderer:
         It returns None if there are more than `most`.
         """
         messages, roles = self._escaped(messages), [message["role"] for message in messages]
+        written = self._tokenizer.decode([last_token])
         if roles == ["user"]:  # the usual case needs no template
             before, after = self._user_frame
+            if written in self._stop_texts and written in before:
+                before = before[before.index(written) :]  # Cohere's turns end in two tokens
             text = before + messages[0]["content"] + after
         elif roles[0] == "tool":
             text = self._after_tool_calls(messages)
         else:
             text = self._after_turn(messages)
         if self._renderer.has_template:  # the model has usually written the end of its turn
-            endings = [self._tokenizer.decode([last_token])]
+            endings = [written]
             if roles[0] == "tool" and last_token in self._stop_ids:
                 endings += self._stop_texts  # Llama ends a call with another token than a reply
             text = text.removeprefix(next(filter(text.startswith, endings), ""))
@@ -60,7 +63,7 @@ class TurnRenderer:
 
     def check(self, with_tool_role: bool = False) -> None:
         """Raises an InputError if the chat template cannot show an observation."""
-        self._user_frame  # noqa: B018
+        self.observation_ids([{"role": "user", "content": ""}], last_token=0, most=0)
         if with_tool_role and _RESULT not in self._tool_frame:
             raise InputError("the chat template does not show messages of the tool role")
 
@@ -78,8 +81,17 @@ class TurnRenderer:
                 text = _broken(self._turn_endings, text)
             else:
                 text = _broken(self._special_tokens, text)
-            escaped.append({**message, "content": text})
+            others = {key: item for key, item in message.items() if key != "content"}
+            escaped.append(self._as_text(others) | {"content": text})
         return escaped
+
+    def _as_text(self, value: Any) -> Any:
+        """Returns JSON data, such as a tool's description, with no special token in any string."""
+        if isinstance(value, dict):
+            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._as_text(item) for item in value]
+        return _broken(self._special_tokens, value) if isinstance(value, str) else value
 
     def _ids(self, text: str, most: int, add_special_tokens: bool) -> Ids | None:
         if len(text) > _MAX_TOKEN_CHARACTERS * most:
@@ -108,8 +120,8 @@ class TurnRenderer:
             before = render([question, call], opens_turn=False)
         if _TURN not in before:  # the template does not show calls
             return self._after_turn(messages)
-        *_, call_end = parts = before.split(_TURN)
-        text = render([question, call, *messages]).split(_TURN, len(parts) - 1)[-1]
+        call_end = before.rpartition(_TURN)[2]
+        text = render([question, call, *messages]).split(_TURN, before.count(_TURN))[-1]
         # The model wrote the call up to its stop token, or all of it if the template shows none.
         shared = os.path.commonprefix([call_end, text])  # noqa: RUF071
         stops = [shared.index(stop) for stop in self._stop_texts if stop in shared]
@@ -175,7 +187,7 @@ def tool_call_message(results: Messages, arguments: dict[str, Any] | None) -> di
 
 def call_id(number: int) -> str:
     """Returns a tool call's id. Mistral's templates take only nine letters or digits."""
-    return f"call{number:05d}"
+    return f"call{number % 100_000:05d}"
 
 
 def _starts_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -18,7 +18,7 @@ def as_first_observation(result: Any) -> str | Messages | None:
     return result if result is None or isinstance(result, str) else _as_messages(result)
 
 
-def as_step(result: Any) -> Step:
+def as_step(result: Any, is_last: bool) -> Step:
     """Converts what `step` returns: a `Step`, or Gymnasium's five values or Gym's four."""
     if isinstance(result, tuple) and len(result) in (4, 5) and _is_info(result[-1]):
         observation, reward, *ends, info = result
@@ -29,7 +29,7 @@ def as_step(result: Any) -> Step:
             f"not {result!r:.80}"
         )
     observation = None  # the model never reads the last one
-    if not result.done:
+    if not (result.done or is_last):
         observation = _as_messages(result.observation)
         if any(message["role"] == "assistant" for message in observation):
             raise ValueError("an observation cannot hold a message of the assistant's")

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -90,17 +91,23 @@ def parse_llama(turn: Turn, tools: list[ToolSpec]) -> ParsedTurn:
     return ParsedTurn("", calls)
 
 
-def template_parser(parse_response: Callable[..., dict[str, Any]], prompt: str) -> CallParser:
+def template_parser(
+    parse_response: Callable[..., dict[str, Any]], prompt: str, end_of_turn: str
+) -> CallParser:
     """Returns a parser for a tokenizer with a response template. `prompt` opens a turn."""
 
     def parse(turn: Turn, tools: list[ToolSpec]) -> ParsedTurn:
-        try:
-            message = parse_response(turn.text + turn.stop_token, prefix=prompt, tools=tools)
-            calls = [_as_call(c.get("function", c)) for c in message.get("tool_calls") or ()]
-        except _MALFORMED:
-            return ParsedTurn(turn.text, [ToolCall(error="the call is malformed")])
-        content = str(message.get("content") or "").removesuffix(turn.stop_token)
-        return ParsedTurn(content, calls, message.get("reasoning_content", message.get("thinking")))
+        # A template may know only one of the model's stop tokens.
+        for ending in dict.fromkeys([turn.stop_token, end_of_turn]):
+            with suppress(*_MALFORMED):
+                message = parse_response(turn.text + ending, prefix=prompt, tools=tools)
+                calls = [_as_call(c.get("function", c)) for c in message.get("tool_calls") or ()]
+                content = str(message.get("content") or "").removesuffix(ending)
+                if not content and not calls:  # the model has not kept to its format
+                    return ParsedTurn(turn.text)
+                reasoning = message.get("reasoning_content", message.get("thinking"))
+                return ParsedTurn(content, calls, reasoning)
+        return ParsedTurn(turn.text, [ToolCall(error="the call is malformed")])
 
     return parse
 

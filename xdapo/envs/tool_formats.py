@@ -131,7 +131,9 @@ def _find_parser(renderer: Renderer) -> CallParser:
         )
     prompt = renderer.render_messages([_QUESTION], [_SAMPLE_TOOL])
     if getattr(renderer.tokenizer, "response_template", None):
-        return template_parser(renderer.tokenizer.parse_response, prompt)
+        return template_parser(
+            renderer.tokenizer.parse_response, prompt, renderer.end_of_turn().strip()
+        )
     call = tool_call_message([{"name": _SAMPLE_CALL.name}], _SAMPLE_CALL.arguments)
     text = renderer.render_messages([_QUESTION, call], [_SAMPLE_TOOL], opens_turn=False)
     if "xdapo0text" not in text and "<tool_call>" in prompt:  # it only tells how to call

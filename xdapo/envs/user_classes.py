@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from xdapo import config as c
 from xdapo.envs.arguments import row_arguments
+from xdapo.envs.global_random import GlobalRandom
 from xdapo.envs.instance import Instance
 from xdapo.envs.protocol import Environment, Opening, ToolSpec, Turn
 from xdapo.envs.results import as_first_observation, as_reward, as_step
@@ -29,6 +31,7 @@ class EnvironmentFactory:
     def __init__(self, config: c.Environment, tool_format: ToolFormat) -> None:
         self.make = config.factory
         self.tool_format = tool_format
+        self.global_random = GlobalRandom(config.global_random)
         # Training and evaluation each have their instances, and one can be closed while in a call.
         self.calls = UserCalls([], Limits("agent", 4 * config.max_open, config.timeout_s, None))
         self._tools: dict[type, dict[str, ToolSpec]] = {}
@@ -65,7 +68,7 @@ class UserEnvironment(Environment):
     def __init__(self, factory: EnvironmentFactory, problem: Problem) -> None:
         self._factory = factory
         self._problem = problem
-        self._instance = Instance(factory.calls)
+        self._instance = Instance(factory.calls, factory.global_random)
         self._tools: dict[str, ToolSpec] | None = None
 
     async def reset(self, seed: int) -> Opening:
@@ -74,7 +77,7 @@ class UserEnvironment(Environment):
         self._tools = self._factory.tools_of(self.instance)
         arguments = row_arguments(reset_binder(self.instance.reset), self._problem, seed)
         call = Call((), arguments, as_first_observation)
-        observation = await self._instance.call(self.instance.reset, call, may_seed=True)
+        observation = await self._instance.call(self.instance.reset, call)
         return Opening(self._first_messages(observation), [*(self._tools or {}).values()] or None)
 
     def _first_messages(self, observation: str | Messages | None) -> Messages:
@@ -97,7 +100,7 @@ class UserEnvironment(Environment):
         tool_format = self._factory.tool_format
         if self._tools is None:
             step: Step = await self._instance.call(
-                self.instance.step, Call((turn.text,), {}, as_step)
+                self.instance.step, Call((turn.text,), {}, partial(as_step, is_last=turn.is_last))
             )
         elif not turn.is_cut_off and (
             calls := tool_format.parse(turn, [*self._tools.values()]).calls

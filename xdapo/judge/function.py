@@ -23,7 +23,10 @@ _OF_GROUP: dict[str, Callable[[Response, Problem], Any]] = {
     "step": lambda response, _: response.step,
 }
 _OF_RESPONSE: dict[str, Callable[[Response, Problem], Any]] = {
-    "messages": lambda response, problem: [*map(dict, problem.messages), *response.turns()],
+    "messages": lambda response, problem: [
+        *map(dict, response.own_prompt or problem.messages),
+        *response.turns(),
+    ],
     "finish": lambda response, _: response.finish.value,
     "token_ids": lambda response, _: response.token_ids.tolist(),
 }

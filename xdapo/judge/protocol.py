@@ -29,6 +29,7 @@ class Response:
     decode_turns: Callable[[bool], Messages] | None = None
     is_excerpt: bool = False  # `text` is only what follows a marker
     environment: Any = None  # the user's instance that the episode ran in
+    own_prompt: Messages | None = None  # the episodes of one group can begin differently
 
     def turns(self) -> Messages:
         """Returns the messages that follow the prompt."""

@@ -148,6 +148,7 @@ class Scorer:
             total_steps=self._total_steps,
             decode_turns=partial(self._decoder.turns, rollout.final),
             environment=rollout.environment,
+            own_prompt=rollout.final.prompt(problem).messages,
         )
 
     def _shaped(self, verdict: Verdict, rollout: Rollout) -> Verdict:
@@ -207,9 +208,8 @@ class _ScaleCheck:
             self._lowest_judged = min(self._lowest_judged, *rewards)
         else:
             self._lowest_default = min(self._lowest_default, *rewards)
-        if not self._has_warned and self._lowest_judged + 1e-6 < self._lowest_default < float(
-            "inf"
-        ):
+        is_flattered = self._lowest_judged + 1e-6 < self._lowest_default < float("inf")
+        if is_flattered and not self._has_warned:
             self._has_warned = True
             log.warning(
                 "where all of a group is cut off, its responses get %g, but the judger gives as "

@@ -67,14 +67,14 @@ class TRLJudger(UserCodeJudger):
     def _arguments(self, responses: Sequence[Response], problem: Problem) -> dict[str, Any]:
         """Returns what TRL gives every function, apart from the columns and `log_metric`."""
         is_chat = problem.is_chat if self._conversational is None else self._conversational
-        prompt: Any = problem.messages
+        prompts: list[Any] = [copy.deepcopy(r.own_prompt or problem.messages) for r in responses]
         completions: list[Any] = [response.plain_turns() for response in responses]
         if not is_chat:
-            prompt = "\n\n".join(message["content"] for message in problem.messages)
+            prompts = ["\n\n".join(message["content"] for message in chat) for chat in prompts]
             completions = [turns[-1]["content"] for turns in completions]
         first = responses[0]
         given = {
-            "prompts": _copies(prompt, len(responses)),
+            "prompts": prompts,
             "completions": completions,
             "completion_ids": [response.token_ids.tolist() for response in responses],
             "trainer_state": SimpleNamespace(

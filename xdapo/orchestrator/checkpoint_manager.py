@@ -47,7 +47,7 @@ class CheckpointManager:
     ) -> None:
         self.journal = Journal(run / "journal")
         self._config = experiment.checkpoint
-        self._max_error_rate = experiment.judging.max_error_rate
+        self._max_error_rate = min(experiment.judging.max_error_rate, experiment.episode_error_rate)
         self._problems = {problem.id: problem for problem in problems}
         self._run = run
         self._resume_point = resume_point

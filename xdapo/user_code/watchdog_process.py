@@ -32,6 +32,13 @@ def user_lines(dump: str, libraries: tuple[str, ...]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
+def _is_suspended(launcher: int) -> bool:
+    """Returns whether it is stopped, as by Ctrl-Z. It could crash in a dump as it goes on."""
+    with suppress(OSError), open(f"/proc/{launcher}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[0] in (b"T", b"t")
+    return False
+
+
 def _take_dump(launcher: int, pipe: int) -> str:
     os.kill(launcher, signal.SIGURG)
     dump = b""
@@ -63,13 +70,15 @@ def main() -> None:
             *beats, unread = (unread + received).split(b"\n")
             if beats:
                 (limit_s, advice), silent_s, signals = json.loads(beats[-1]), 0.0, 0
+        elif _is_suspended(launcher):
+            silent_s = 0.0
         elif not ready:
             silent_s += _TICK_S  # counted, not clocked, so that a laptop's sleep adds nothing
         is_told_to_stop = signals > 1 and silent_s > _AFTER_SIGNALS_S
         if is_told_to_stop or (limit_s and silent_s > limit_s):
             dump = _take_dump(launcher, pipe)
             lines = user_lines(dump, tuple(libraries))
-            # A suspended launcher gives no dump, and one that has just gone on beats again.
+            # A launcher that has just gone on beats again.
             if (lines or is_told_to_stop) and not select.select([0], [], [], 0)[0]:
                 place = f", in your function at {' or '.join(lines[:3])}" if lines else ""
                 message = (

@@ -34,8 +34,11 @@ def test_the_dashboard_opens_every_format(unpack, name):
     unpack(name)
     reader = RunReader(RUN)
     assert states([reader])[0]["step"] == 3
-    shown = samples.sample(reader, "step-000001", 0)["stretches"]
-    assert "".join(part["text"] for part in shown) == lines("samples/step-*")[0]["response"]
+    shown, row = samples.sample(reader, "step-000001", 0), lines("samples/step-*")[0]
+    if "conversation" in row:
+        assert [t["text"] for t in shown["turns"]] == [t["content"] for t in row["conversation"]]
+    else:
+        assert "".join(part["text"] for part in shown["stretches"]) == row["response"]
     assert len(grid(reader)["sets"]["default"]["problems"]) == 2
 
 

@@ -1,17 +1,21 @@
 """`c.Environment`: what an instance is asked, in which order, and what a failure costs."""
 
 import asyncio
+import logging
 import random
+import runpy
 import threading
 import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
-from episodes import CALLS, Writer, sampled, stage
+from episodes import CALLS, Writer, sampled, stage, tokenizer_of
 from tiny import make_problem
 
 from xdapo import Step
 from xdapo import config as c
+from xdapo.checkpoint.fingerprint import as_json
 from xdapo.errors import InputError, RunError
 from xdapo.types import FinishReason, Rollout, Verdict
 
@@ -221,14 +225,59 @@ async def test_no_more_are_open_than_allowed_and_each_keeps_to_one_thread():
 async def test_siblings_get_the_same_game_from_the_global_random():
     def reset(self, seed):
         random.seed(seed)
-        time.sleep(0.001)
-        self.turn = 0
-        return str(random.random())
+        np.random.seed(seed)
+        time.sleep(0.002)
+        return "?"
 
-    engine = Writer(*"5" * 4)
-    async with stage(c.Environment(factory=game([], reset=reset))) as played:
-        await asyncio.gather(*(played.play(engine) for _ in range(4)))
-    assert len(set(engine.contexts)) == 1
+    def step(self, action):
+        return Step(f"{random.random()} {np.random.random()}")
+
+    config = c.Environment(
+        factory=game([], reset=reset, step=step), max_turns=3, global_random=True
+    )
+    async with stage(config) as played:
+        rollouts = await asyncio.gather(*(played.play(Writer(*"abc")) for _ in range(40)))
+    [texts] = {tuple(played.texts(rollout)) for rollout in rollouts}
+    assert texts[1] != texts[3]
+
+
+async def test_gems_games_need_no_setting_for_that(monkeypatch):
+    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)  # its import calls that
+    import gem
+
+    config = c.Environment(factory=lambda: gem.make("game:Minesweeper-v0-easy"), max_turns=2)
+    async with stage(config, 9999, data=c.Data(max_prompt_tokens=4096)) as played:
+        engines = [Writer(r"\boxed{reveal 2 2}", "?") for _ in range(8)]
+        await asyncio.gather(*map(played.play, engines))
+    assert len({engine.contexts[1] for engine in engines}) == 1
+
+
+async def test_the_last_step_needs_no_observation():
+    config = c.Environment(factory=game([], step=lambda self, action: Step(reward=2)), max_turns=1)
+    async with stage(config) as played:
+        assert (await played.play(Writer("a"))).outcome.reward == 2
+
+
+async def test_a_prompt_that_the_template_refuses_costs_only_its_episode():
+    tokenizer, stop = tokenizer_of("gemma3")
+    config = c.Environment(factory=game([], reset=lambda self: [QUESTION, QUESTION]))
+    async with stage(config, tokenizer=tokenizer, stop_ids=[stop]) as played:
+        assert "the chat template fails" in (await played.play(None)).error
+
+
+@pytest.mark.parametrize("factory", ["Game", "lambda: Game()", "Harder", "make"])
+def test_a_resume_notices_a_change_to_the_class(factory, tmp_path):
+    def described(penalty, comment=""):
+        source = (
+            f"PENALTY = {penalty}\nclass Game:\n    def step(self): return PENALTY{comment}\n"
+            f"class Harder(Game):\n    def reset(self): ...\ndef make(): return Harder()\n"
+            f"factory = {factory}\n"
+        )
+        path = tmp_path / f"{penalty}{len(comment)}.py"
+        path.write_text(source)
+        return as_json(runpy.run_path(str(path))["factory"])
+
+    assert described(1) == described(1, "  # no change") != described(2)
 
 
 async def test_a_kill_after_any_record_is_resumed_by_replay_with_no_token_made_twice():

@@ -8,7 +8,9 @@ from tiny import make_problem
 from transformers.utils import get_json_schema
 
 from xdapo import config as c
+from xdapo.data.prompts import Renderer
 from xdapo.envs.protocol import Turn
+from xdapo.envs.rendering import TurnRenderer
 from xdapo.envs.tool_calls import ToolCall, parse_hermes, parse_llama, parse_xml
 from xdapo.errors import InputError
 
@@ -156,3 +158,12 @@ GOOD = ToolCall("repeat", ARGUMENTS)
 def test_each_syntax_is_read_and_a_malformed_call_is_an_error(parse, text, expected):
     calls = parse(Turn(text), [get_json_schema(repeat)]).calls
     assert [None if call.error else call for call in calls] == expected
+
+
+def test_a_turn_that_ends_in_two_tokens_is_not_ended_again():
+    tokenizer, _ = tokenizer_of("cohere2")
+    tokenizer.add_tokens(["<|END_OF_TURN_TOKEN|>"], special_tokens=True)
+    stop = tokenizer.convert_tokens_to_ids("<|END_OF_TURN_TOKEN|>")
+    turns = TurnRenderer(Renderer(c.Data(), tokenizer), frozenset([stop]))
+    ids = turns.observation_ids([{"role": "user", "content": "On"}], stop, most=999)
+    assert tokenizer.decode(ids).startswith("<|START_OF_TURN_TOKEN|><|USER_TOKEN|>On")

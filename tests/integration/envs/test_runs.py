@@ -14,6 +14,8 @@ from project import AGENT, CONFIG, FATES, GAME, lines, train, weights
 from xdapo.checkpoint.checkpoints import open_checkpoint
 
 KILLS = int(os.environ.get("XDAPO_TEST_KILLS", "4"))
+# So that a kill finds episodes open.
+SLOW_GAME = GAME.replace("won = ", "__import__('time').sleep(0.15 * ('9' in action)); won = ")
 pytestmark = pytest.mark.usefixtures("project")
 
 
@@ -50,7 +52,7 @@ def test_a_game_trains_with_every_steps_reward_and_each_instance_is_closed():
     assert {sample["fate"] for sample in samples} >= {"trained", "expired"}
     events = Counter(Path("instances.log").read_text().split())
     assert events["open"] == events["close"] > 100
-    assert 0 < lines("metrics.jsonl")[-1]["eval/accuracy"] < 1
+    assert all(0 < row["rollout/accuracy"] < 1 for row in lines("metrics.jsonl")[1:])
 
 
 def test_a_judger_adds_to_the_steps_and_a_failing_episode_costs_only_itself():
@@ -59,7 +61,7 @@ def test_a_judger_adds_to_the_steps_and_a_failing_episode_costs_only_itself():
         + """
 class Flaky(Game):
     def step(self, action):
-        return 1 / 0 if action.startswith("77") or action == "7" else super().step(action)
+        return 1 / 0 if action[:1] in ("7", "8") else super().step(action)
 
 def judge(responses, answer, prompt):
     assert prompt[-1]["content"].startswith("Game")
@@ -98,7 +100,7 @@ def test_a_real_gem_game_trains():
 import gem
 
 def make():
-    game = gem.make("game:GuessTheNumber-v0", max_number=9, max_turns=3)
+    game = gem.make("game:GuessTheNumber-v0-easy", max_number=9, max_turns=3)
     step = game.step
     game.step = lambda action: step("\\boxed{" + action[:1] + "}")  # the model knows no box
     return game
@@ -176,7 +178,7 @@ def test_the_official_client_trains_and_every_token_that_it_got_is_trained_once(
 
 @pytest.mark.parametrize(
     "text",
-    [GAME, GAME.replace("seed % 1000", "random.random():.3f"), AGENT],
+    [SLOW_GAME, SLOW_GAME.replace("seed % 1000", "random.random():.3f"), AGENT],
     ids=["environment", "unrepeatable environment", "agent"],
 )
 def test_random_kills_leave_each_draw_in_one_place_and_the_ledger_balanced(text):
@@ -197,7 +199,7 @@ def test_random_kills_leave_each_draw_in_one_place_and_the_ledger_balanced(text)
         by_fate["expired"] += sample.get("expired_tokens", 0)
     assert [by_fate[fate] for fate in FATES] == [last[f"tokens/{fate}"] for fate in FATES]
     if text != AGENT:
-        assert any("expired_tokens" in sample for sample in samples) == (text != GAME)
+        assert any("expired_tokens" in sample for sample in samples) == (text != SLOW_GAME)
 
     draws = Counter(s["group"] for s in lines("samples/step-*") if s["fate"] != "expired")
     settled = {sample["group"] for sample in samples if sample["fate"] != "expired"}

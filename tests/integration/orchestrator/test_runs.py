@@ -45,7 +45,7 @@ def test_an_asynchronous_run_learns_and_accounts_for_every_token(capsys):
     }
     assert {path.name for path in Path("runs/tiny/hf").iterdir()} == {"best", "final", "step-6"}
     recorded = json.loads(Path("runs/tiny/config.json").read_text())
-    assert (recorded["format_version"], recorded["experiment"]["steps"]) == (2, 10)
+    assert (recorded["format_version"], recorded["experiment"]["steps"]) == (3, 10)
     out, err = capsys.readouterr()
     assert (out, "\x1b" in err) == ("", False)
     assert "override: data.train=data.jsonl (from DATA_PATH)" in err

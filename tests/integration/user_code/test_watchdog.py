@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -87,5 +88,7 @@ def test_a_suspended_launcher_is_left_alone(tmp_path):
         time.sleep(0.3)
         process.send_signal(signal.SIGSTOP)
         time.sleep(4.5)
+        if sys.platform == "linux":  # no request for a dump waits for it
+            assert "ShdPnd:\t0000000000000000" in Path(f"/proc/{process.pid}/status").read_text()
         process.send_signal(signal.SIGCONT)
         assert process.wait(timeout=30) == 0

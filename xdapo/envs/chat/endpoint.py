@@ -186,7 +186,6 @@ def _prepare_process() -> None:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     proxies = urllib.request.getproxies()
-    if proxies.keys() & {"http", "all"} and _HOST not in (exempt := proxies.get("no", "")).split(
-        ","
-    ):
+    exempt = proxies.get("no", "")
+    if proxies.keys() & {"http", "all"} and _HOST not in exempt.split(","):
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{exempt},{_HOST}".strip(",")

@@ -1,11 +1,11 @@
 """Checks a chat request, and keeps what may decide the answer. docs/agents.md lists the rest."""
 
 import hashlib
-import json
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic_core import from_json
 
 from xdapo.config.base import Text
 from xdapo.envs.protocol import ToolSpec
@@ -168,8 +168,8 @@ def _plain_messages(messages: list[_Message]) -> Messages:
 def _plain_call(call: _ToolCall) -> dict[str, Any]:
     arguments = call.function.arguments
     try:
-        parsed = {**(json.loads(arguments or "{}") if isinstance(arguments, str) else arguments)}
-    except (ValueError, TypeError, RecursionError):
+        parsed = {**(from_json(arguments or "{}") if isinstance(arguments, str) else arguments)}
+    except (ValueError, TypeError):
         raise RequestError("a tool call's arguments must be a JSON object") from None
     function = {"name": call.function.name, "arguments": parsed}
     return {"id": call.id, "type": "function", "function": function}

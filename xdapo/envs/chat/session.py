@@ -20,12 +20,13 @@ from xdapo.envs.chat.request import ChatRequest, RequestError
 from xdapo.envs.decoding import ResponseDecoder
 from xdapo.envs.protocol import ToolSpec, Turn
 from xdapo.envs.rendering import TurnRenderer, call_id
+from xdapo.envs.tool_calls import ParsedTurn
 from xdapo.envs.tool_formats import ToolFormat
 from xdapo.errors import InputError
 from xdapo.types import FinishReason, Messages, Prompt, TokenSequence
 from xdapo.utils.tasks import cancel_all
 
-_MAX_CALLS = 99  # in one answer, so that their ids are distinct
+_MAX_CALLS = 100  # in one answer, so that their ids are distinct
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,10 @@ class Session:
         self._num_waiting = 0
         self._waiting_since = 0.0
         self._waited_s = 0.0
-        job.on_progress()
+        self._has_agent_ended = False
+        if job.rollout.requests:
+            job.rollout.restart()
+            job.on_progress()
 
     def clock(self) -> float:
         """Returns the time, less all that the agent has spent waiting for the model."""
@@ -92,6 +96,7 @@ class Session:
 
     async def finish(self) -> None:
         """Waits for the turns that the agent left behind, and raises any error of the engine's."""
+        self._has_agent_ended = True
         await asyncio.gather(*self._answers)
 
     async def abandon(self) -> None:
@@ -114,10 +119,12 @@ class Session:
             max_tokens=len(sequence.ids) + most,
             stop_strings=sampling.stop_strings + request.stop,
         )
-        sequence.requests += (request_digest(context, sampling),)
+        sequence.requests += (request_digest(context, request),)
         if self._job.version() != self._recorded_at:  # the buffer has not seen them grow stale
             self._recorded.clear()
-        self._recorded.give_back(sequence)
+        self._job.rollout.num_discarded -= self._recorded.give_back(sequence)
+        if sequence.finish is None and len(sequence.ids) >= sampling.max_tokens:
+            sequence.finish = FinishReason.LENGTH  # it had more of the budget the first time
         self._job.on_progress()
         return index, sampling
 
@@ -172,7 +179,8 @@ class Session:
             await self._rules.turn.generate(self._job, sequence, sampling)
         finally:
             self._stop_waiting()
-        rollout.last_sequence = index
+        if not self._has_agent_ended:  # a judger must not read a turn that the agent never got
+            rollout.last_sequence = index
         self._job.on_progress()
         completion, is_whole = self._read_turn(request, sequence, sampling)
         if (
@@ -194,28 +202,15 @@ class Session:
         whole, has_stop_token = decoder.turn(ids), decoder.ends_in_stop(ids)
         ends = [whole.index(stop) for stop in sampling.stop_strings if stop in whole]
         text = whole[: min(ends, default=len(whole))]
-        is_cut = len(sequence.ids) >= sampling.max_tokens and not has_stop_token and not ends
+        is_cut = sequence.finish is FinishReason.LENGTH and not has_stop_token and not ends
         message: dict[str, Any] = {"role": "assistant", "content": text}
-        finish_reason = "length" if is_cut else "stop"
         if request.tools and request.may_call_tools and not is_cut:
             stop_token = decoder.decode(ids[-1:]) if has_stop_token and not ends else ""
             parsed = self._rules.tool_format.parse(Turn(text, stop_token), request.tools)
-            # The agent gets a malformed call as plain text, as it would from a real server.
-            if len(parsed.calls) <= _MAX_CALLS and not any(call.error for call in parsed.calls):
-                message["content"] = parsed.content
-                if parsed.reasoning:
-                    message["reasoning_content"] = parsed.reasoning
-                if parsed.calls:
-                    first = len(request.messages) % 1000 * 100
-                    message["tool_calls"] = [
-                        {
-                            "id": call_id(first + number),
-                            "type": "function",
-                            "function": {"name": call.name, "arguments": call.arguments},
-                        }
-                        for number, call in enumerate(parsed.calls)
-                    ]
-                    finish_reason = "tool_calls"
+            message |= _message_fields(parsed, position=len(request.messages))
+        finish_reason = "tool_calls" if "tool_calls" in message else "stop"
+        if is_cut:
+            finish_reason = "length"
         assert sequence.own_prompt
         prompt_tokens = len(sequence.own_prompt.ids) + len(sequence.ids) - len(ids)
         return Completion(message, finish_reason, prompt_tokens, len(ids)), not ends
@@ -229,6 +224,26 @@ class Session:
         self._num_waiting -= 1
         if not self._num_waiting:
             self._waited_s += time.monotonic() - self._waiting_since
+
+
+def _message_fields(parsed: ParsedTurn, position: int) -> dict[str, Any]:
+    """Returns a turn's content, reasoning and calls. `position` is its place in the conversation.
+
+    It returns nothing if a call is malformed: the agent then gets plain text, as from any server.
+    """
+    if len(parsed.calls) > _MAX_CALLS or any(call.error for call in parsed.calls):
+        return {}
+    # The ids depend on nothing else, so that a rerun of the agent sends the same requests.
+    calls = [
+        {
+            "id": call_id(position * _MAX_CALLS + number),
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        for number, call in enumerate(parsed.calls)
+    ]
+    optional = {"reasoning_content": parsed.reasoning, "tool_calls": calls}
+    return {"content": parsed.content} | {key: value for key, value in optional.items() if value}
 
 
 def _is_same(sent: Messages, known: Messages) -> bool:
