@@ -105,7 +105,9 @@ def _check_evaluation(rows: Rows, settings: Settings) -> Findings:
             yield f"{prefix}no_answer", symptom, _no_answer_remedies(settings)
         if (total := problems * samples) and errors / total > _MAX_UNJUDGED:
             symptom = f"{where}, the judger failed on {errors} of {total} responses"
-            yield f"{prefix}judger_errors", symptom, {"read its errors in the samples": True}
+            if settings.get("agent.kind"):  # the environment or a tool may be the cause
+                symptom = f"{where}, {errors} of {total} episodes failed"
+            yield f"{prefix}judger_errors", symptom, {"read the errors in the samples": True}
 
 
 def _check_waste(steps: Rows, settings: Settings) -> Findings:

@@ -150,6 +150,8 @@ def test_a_huge_repetitive_response_is_still_read(piece):
     assert (stated_answer(text), last_number(text)) == ("7", "7")
 
 
-@pytest.mark.parametrize("piece", [" or", " ", "wait, ", "1", "1.", "\\text{", ". The answer is 7"])
+@pytest.mark.parametrize(
+    "piece", [" or", " ", "wait, ", "1", "1.", "\\text{", ". The answer is 7", " I forgot, so 7"]
+)
 def test_a_huge_repetitive_text_after_the_answer_is_still_read(piece):
     assert stated_answer("\\boxed{7} apples" + piece * 20_000 + ". Scratch that.") is None

@@ -1,5 +1,7 @@
 """Which answer a response stands by: after its thinking, and once it has hedged or corrected."""
 
+# ruff: noqa: RUF001
+
 import pytest
 from judging import verdicts
 
@@ -88,6 +90,24 @@ RIGHT = r"""
     B :: \boxed{B}. Option A: this is incorrect because it adds.
     no :: \boxed{no}. The claim says that it always holds, which is false.
     E :: Answer: E) The third gene is lost
+    1/2 :: \boxed{\frac12} or 50%
+    3/4 :: \boxed{\dfrac{3}{4}}, or 75 percent
+    1/2 :: \boxed{\frac12} 或 0.5
+    19 :: \boxed{17}. I forgot the two. So it is 19
+    17 :: \boxed{17}. I forgot the units: it is 17 cm.
+    17 :: \boxed{17}. I forgot to check. Adding 2, we get 19.
+    17 :: \boxed{17}. We ignored friction. With friction, it is 19.
+    17 :: \boxed{17}. We missed nothing, as the sum is 34.
+    17 :: \boxed{17}. Check: 17 * 2 = 34. So the total is 34.
+    17 :: \boxed{17}. We omitted the proof. Plugging in, we have 51.
+    17 :: \boxed{17}. Have I forgotten anything? Squaring, we get 289.
+    17 :: \boxed{17}. I forgot the ends, so 19. No, they do not count, so it is 17.
+    2/3 :: \boxed{\frac{2}{3}}, or 66.67%
+    17 :: \boxed{17}. Actually, 19 fails.
+    17 :: \boxed{17}. Actually, 2 + 15 = 17.
+    17 :: \boxed{17}, and I am not kidding.
+    17 :: \boxed{17} if we count zero, and 3 are left.
+    17 :: \boxed{17}. If there were 2 more, it would be 19.
 """
 WRONG = r"""
     17 :: <think>It could be \boxed{17}.</think> I do not know.
@@ -160,6 +180,27 @@ WRONG = r"""
     17 :: \boxed{17}? No, 19.
     17 :: \boxed{17}. Hmm, or is it 19?
     17 :: \boxed{17}. However, this is incorrect.
+    17 :: \boxed{17} (just kidding)
+    17 :: \boxed{17}. I was joking.
+    17 :: \boxed{17} (jk)
+    17 :: \boxed{17}. Kidding!
+    17 :: \boxed{17}. I forgot to add the two: 17 + 2 = 19.
+    1/3 :: \boxed{\frac13} or 35%
+    17 :: \boxed{17}. I forgot the two. So it is 19
+    17 :: \boxed{17}. Oops, missed one, which makes 18.
+    17 :: \boxed{17}. But this ignores the ends, so we get 19 instead.
+    17 :: \boxed{17}. Hmm, I miscounted. The total is 19.
+    17 :: \boxed{17}. I got that wrong.
+    17 :: \boxed{17}. On second thought, 19.
+    17 :: \boxed{17}. Make that 19. Sorry!
+    17 :: \boxed{17}. Edit: it's 19.
+    17 :: \boxed{17} if we count zero, otherwise 18.
+    17 :: \boxed{17} if zero counts, and 16 if not.
+    17 :: \boxed{17} apples, assuming none rot; otherwise it is 15.
+    17 :: \boxed{17}, give or take 1.
+    17 :: $\boxed{17} \pm 1$
+    17 :: \boxed{17} 或 18
+    17 :: 答案是 $\boxed{17}$，或者 $18$。
     B :: \boxed{B}. Actually B is wrong.
     B :: \boxed{B}. On second thought, the answer is C.
 """

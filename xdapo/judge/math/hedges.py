@@ -27,6 +27,7 @@ _END_OF_VALUE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2}|[.?](?!\d)|[\n%°]|[^\0-
 _END_OF_CLAUSE = re.compile(
     r"[.,;:!?()\n]|\b(?:if|when|unless|depending|otherwise|instead|too|or|and|but|because)\b|$"
 )
+_SHORT_FRACTION = re.compile(r"\\[dt]?frac ?(\d) ?(\d)$")
 _NAMED = re.compile(r"[A-Za-z](?:_\S+)? ?= ?")
 
 _PERHAPS = r"(?:maybe|perhaps|possibly|probably)"
@@ -38,6 +39,12 @@ _ALTERNATIVE = re.compile(
     rf"|(?:or|alternatively)(?:,? (?:{_PERHAPS}|else|rather|even|is it|it is|it's))*"
     rf"|(?:but )?{_PERHAPS}(?: it is| it's)?))(?![A-Za-z])[,:]?\s*"
 )
+_OTHERWISE = re.compile(
+    r"(?P<unit>(?: ?[A-Za-z]+\b){0,2}?)[ ,(]{0,4}(?:if|assuming|provided) [^.\n]{1,80}?[,;.]? "
+    r"(?:(?:and |but |or )?(?i:otherwise|else|if not),?(?: it is| it's)? "
+    r"|(?:and|but|or) (?=\S+ (?:if|otherwise)\b))"
+)
+_MARGIN = re.compile(r"(?: ?[a-z]+)??[ ,(]{0,4}(give or take|plus or minus|±|\\pm(?![a-z])|\+/-)")
 _NEXT_IN_LIST = re.compile(
     r"(?P<unit>) ?(?:[,;/]|,? and) (?=-?\d[\d./]* ?(?:\.?$|\.\s|\n|, ?-?\d))"
 )
@@ -62,29 +69,48 @@ _IS_WRONG = (
     r" (?:quite )?(?:right|correct|the (?:\w+ )?answer))\b(?! (?:to|if|for|when)\b|\?)"
 )
 _SECOND_THOUGHT = (
-    r"(?:wait|hm+|oops|actually|sorry|no|hold on|on second thoughts?|on reflection|correction)"
+    r"(?:wait|hm+|oops|actually|sorry|no|hold on|on second thoughts?|on reflection|correction"
+    r"|edit|update|whoops|my (?:bad|mistake))"
 )
 _OPENING = rf"(?:{_SECOND_THOUGHT}|so|thus|hence|therefore|but|however|then|and|yes)[,:!]? "
 _CLAUSE_START = r"(?:^|(?<=[.,;!?\n(\u2014])) ?"
+# "We ignore" and "we omit" are left out, since any proof may say them.
+_ADMISSION = (
+    r"(?:(?:(?:I|we)(?: have|'ve)?|oops,?) (?:forgot(?:ten)?|misread|missed|overlooked"
+    r"|double.counted)|(?:I|(?:but|however,?|wait,?) (?:this|that))"
+    r" (?:(?:ignor|miss)e[sd]|(?:forget|neglect|omit|overlook)(?:s|t?ed)|(?:left|leaves) out))\b"
+    r"(?! to (?:check|verify|confirm|test|mention|say|note|show|explain)| (?:no|any)(?:thing)?\b)"
+)
+_CONCLUSION = (
+    r"(?:it(?: is|'s| becomes)|(?:we|I) (?:get|have)|(?:that|which|this) (?:makes|gives|leaves)"
+    r"(?: it| us)?|making it|giving|the (?:total|result|sum|count) (?:is|becomes)|so|=)"
+    r"(?: actually| really)? (?=[-\d\\])"
+)
 # What the text after an answer can say of it. The last remark stands.
 _REMARK = re.compile(
     r"(?<![a-z\d])(?:"  # most places fail here, which saves time
     rf"(?P<restates>{_CLAUSE_START}(?:(?:{_OPENING}){{0,3}}(?:I think )?"
     r"(?:the|my) (?:\w+ )?answer (?:is|should be|must be)"
     rf"|(?:but )?(?:{_SECOND_THOUGHT}[,:!.]? ){{1,3}}(?:it is|it's|it should be|I meant?|make that)"
+    r"|(?:actually|sorry|oops|edit|on second thoughts?|on reflection|make (?:that|it))[,:]?"
+    r"(?= -?\d[\d./]{0,20} ?(?:[!\n]|$|(?<=\.) ))"
     r"|correction:|no,|it should (?:actually )?be|I meant)(?: actually| really)?:?\s{1,3}"
     r"(?=[-\d\\(]|[a-z]\b))"
     rf"|(?P<denies>\b(?:(?:this|that|my|our|the) (?:(?:above|previous|boxed|final) )?"
     rf"(?:answer|box)(?: above)?|(?:this|that|my) result|the above){_IS_WRONG}"
     rf"|\b{_SECOND_THOUGHT}[,:!.]? (?:that|this|it){_IS_WRONG}"
-    r"|\b(?:I|we)(?: have|'ve)? (?:made (?:an?|some) (?:\w+ )?(?:mistake|error)|miscalculated"
+    r"|\b(?:I|we)(?: have|'ve)? (?:made (?:an?|some) (?:\w+ )?(?:mistake|error)|mis(?:calcula|compu|coun)ted"
+    r"|(?:messed|slipped) up|got (?:it|that|this) wrong|lied"
     r"|(?:was|am|were) (?:wrong|mistaken)|take (?:that|it|this) back|retract|withdraw)\b"
     r"|\b(?:scratch|ignore|disregard|forget) (?:that|this|the above|(?:the|my|that) (?:\w+ )?"
     r"(?:answer|box))(?= ?(?:[.,;:!\n]|$))|\bnever ?mind\b"
+    r"|(?:just|only|I'm|I am|I was) (?:kidding|joking)\b"
+    r"|(?:(?<=[.,!] )|(?<=\())(?:jk|kidding)\b"
     r"|\b(?:wait|actually|oops)[,.!]{0,3} no ?(?=[.,;:!\n\u2014]|$)|\bno,? wait\b)"
     rf"|(?P<may_deny>(?:^|\b(?:that|this|it|which)){_IS_WRONG})"
     rf"|(?<![\w./])(?P<value>-?\d[\d./]{{0,20}}+|[A-J]){_IS_WRONG}"
     r"|\banswer (?:is not|isn't) (?P<not_value>-?\d[\d/]{0,20}+(?:\.\d+)?)"
+    rf"|(?P<admits>{_ADMISSION})|(?P<concludes>{_CONCLUSION})"
     r"|(?P<confirms>\b(?:that|this|it|I|answer|result)(?: is|'s| was)"
     r"(?: indeed| actually| still)? (?:right|correct)\b(?!\?| that| to)"
     r"|\banswer (?:still )?stands))",
@@ -109,7 +135,7 @@ def alternatives(before: str, answer: str, after: str) -> dict[str, bool]:
 
     One that only spells the answer another way, rounds it or converts its unit is none.
     """
-    if not after.strip(_CLOSING) and "or" not in before[-60:].lower():
+    if not after.strip(_CLOSING) and not re.search("(?i)or|或", before[-60:]):
         return {}
     is_money = before.endswith("\\$") or answer.startswith("\\$")
     before, after = _prose(before[-NEAR:]), _prose(after[:NEAR])
@@ -120,7 +146,9 @@ def alternatives(before: str, answer: str, after: str) -> dict[str, bool]:
         value = _Value(guess["value"].rstrip(","), (guess["unit"] or "").split(), 0)
         is_rounded = _is_rounded_up(value.text, answer)
         found[value.text] = not is_rounded and _is_rival(value, answer, unit)
-    while lead := _ALTERNATIVE.match(after, position) or _NEXT_IN_LIST.match(after, position):
+    if margin := _MARGIN.match(after):
+        found[margin[1]] = True
+    while lead := _next_alternative(after, position):
         if vague := _OPEN_ENDED.match(after, lead.end()):
             found[vague[0]] = True
             break
@@ -131,6 +159,12 @@ def alternatives(before: str, answer: str, after: str) -> dict[str, bool]:
         found[value.text] = _is_rival(value, answer, unit)
         position = lead.end() + value.end
     return dict.fromkeys(found, False) if _RULED_OUT.search(after) else found
+
+
+def _next_alternative(text: str, position: int) -> re.Match[str] | None:
+    """Returns the words at that position that lead to another value, if there are any."""
+    leads = (words.match(text, position) for words in (_ALTERNATIVE, _OTHERWISE, _NEXT_IN_LIST))
+    return next(filter(None, leads), None)
 
 
 def is_denied(before: str) -> bool:
@@ -146,16 +180,21 @@ def last_word(answer: str, after: str) -> str | None:
     # Further on, or once other values have come up, a bare "that is wrong" may be about them.
     numbers = (n for n in re.finditer(r"\d+(?:\.\d+)?|\b[A-H]\b", after) if n[0] != own)
     first_other = min(next((number.start() for number in numbers), len(after)), _SAME_BREATH)
-    is_withdrawn, restated = False, None
+    is_withdrawn, is_reworking, restated = False, False, None
     for remark in _REMARK.finditer(after):
         clause = after[max(remark.start() - 80, 0) : remark.start()]
-        if _SUPPOSING.search(clause) or (remark["restates"] and _OTHER_CASE.search(clause)):
+        gives_value = remark["restates"] or remark["concludes"]
+        if _SUPPOSING.search(clause) or (gives_value and _OTHER_CASE.search(clause.rstrip())):
             continue
-        if remark["restates"]:
-            if value := _whole_value(after[remark.end() : remark.end() + NEAR]):
+        if gives_value:
+            value = _whole_value(after[remark.end() : remark.end() + NEAR])
+            # "So it is 19" may end a check. It corrects the answer only once a slip is admitted.
+            if value and (remark["restates"] or (is_reworking and not is_withdrawn)):
                 restated, is_withdrawn = value, False
+        elif remark["admits"]:
+            is_reworking = True
         elif remark["confirms"]:
-            is_withdrawn = False
+            is_withdrawn = is_reworking = False
         elif remark["may_deny"]:
             is_withdrawn = is_withdrawn or remark.start() <= first_other
         elif remark["denies"] or own in (remark["value"], remark["not_value"]):
@@ -168,6 +207,7 @@ def last_word(answer: str, after: str) -> str | None:
 def _prose(text: str) -> str:
     """Removes the marks that set maths and emphasis apart from the words around them."""
     text = plain_digits(text).replace("\u2019", "'").replace("\\%", "%")
+    text = re.sub("[，、]?(?:或者|或是|或)", " or ", text)  # noqa: RUF001
     text = re.sub(r"\^\{?\\circ\}?", "°", _TEXT.sub(r" \1 ", text))
     return re.sub(r"[ \t]+", " ", _MARKUP.sub(" ", text))
 
@@ -191,7 +231,7 @@ def _leading_value(text: str) -> _Value:
 def _whole_value(text: str) -> _Value | None:
     """Returns the value that makes up the rest of a sentence, with at most a unit after it."""
     value = _leading_value(text)
-    is_whole = re.match(r" ?(?:[.!\n]|$|,? (?:instead|not\b))", text[value.end :] or ".")
+    is_whole = re.match(r" ?(?:[.!\n]|$|,? ?(?:instead|not\b))", text[value.end :] or ".")
     return value if value.text and len(value.words) < 2 and is_whole else None
 
 
@@ -208,8 +248,10 @@ def _is_rival(value: _Value, answer: str, unit: list[str]) -> bool:
         return one.isalpha() and one.lower() != other.lower() and not value.words
     if "=" in other or not re.search(r"\w", other) or other == f"{one}!":
         return False
+    one, other = (_SHORT_FRACTION.sub(r"\1/\2", text) for text in (one, other))
     low, high = sorted(Fraction(plain_number(text.lstrip("-")) or 0) for text in (one, other))
-    if {"%", "percent"} & {*unit, *value.words} and 100 * low == high != 0:
+    is_percent = {"%", "percent"} & {*unit, *value.words}
+    if is_percent and (_is_percentage_of(one, other) or _is_percentage_of(other, one)):
         return False
     is_too_close = not unit and len(value.words) == 1 and 2 * high < 3 * low  # to be another unit
     if _is_converted(value.words, unit) and not is_too_close:
@@ -235,6 +277,12 @@ def _is_same_or_rounds(decimal: str, exact: str) -> bool:
         return True  # such as 1.41 beside a root, which only a worker could work out
     scale = 10 ** len(decimal.partition(".")[2])
     return abs(near) * scale in (int(abs(value) * scale), int(abs(value) * scale + Fraction(1, 2)))
+
+
+def _is_percentage_of(percentage: str, share: str) -> bool:
+    """Returns whether a number is 100 times another, exactly or to a few places."""
+    value = plain_number(share)
+    return value is not None and value != 0 and _is_same_or_rounds(percentage, str(100 * value))
 
 
 def _is_rounded_up(value: str, answer: str) -> bool:

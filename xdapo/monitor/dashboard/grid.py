@@ -1,7 +1,7 @@
 """Serves the score of each evaluation problem, for the grid and for comparing two evaluations."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from xdapo.checkpoint.folder import sample_file
@@ -23,6 +23,7 @@ class _Result:
     right: int = 0
     rewarded: int = 0  # the responses that have a reward
     reward: float = 0.0  # their sum
+    is_episode: bool = False
 
 
 def grid_steps(reader: RunReader) -> list[int]:
@@ -63,7 +64,10 @@ def _read_results(reader: RunReader, path: str) -> dict[tuple[str, str], _Result
     results: defaultdict[tuple[str, str], _Result] = defaultdict(_Result)
     for _, row in reader.lines(path):
         result = results[str(row.get("set", "default")), str(row.get("problem_id"))]
-        result.problem = str(row.get("problem", ""))
+        result.problem = result.problem or str(
+            row.get("problem", "")
+        )  # a failed episode may have none
+        result.is_episode = "conversation" in row
         if isinstance(row.get("correct"), bool):
             result.judged += 1
             result.right += row["correct"]
@@ -78,6 +82,8 @@ def _read_results(reader: RunReader, path: str) -> dict[tuple[str, str], _Result
 
 def _shown_set(results: dict[str, list[_Result]], is_reward_only: bool) -> Row:
     """Counts a set's problems by kind, and sorts them: lost first, then the easiest of a kind."""
+    if not is_reward_only:
+        results = {key: list(map(_with_unmarked_as_wrong, row)) for key, row in results.items()}
     by_reward = is_reward_only or any(
         r.rewarded > r.judged for row in results.values() for r in row
     )
@@ -87,7 +93,7 @@ def _shown_set(results: dict[str, list[_Result]], is_reward_only: bool) -> Row:
         problems.append(
             {
                 "id": key,
-                "problem": next((r.problem for r in row if r.problem), ""),
+                "problem": next((r.problem for r in row if r.problem), f"(no prompt: {key})"),
                 "kind": _kind(scores),
                 "scores": [None if score is None else round(score, 2) for score in scores],
                 "sums": [number(round(r.reward, 6)) if by_reward else r.right for r in row],
@@ -98,6 +104,11 @@ def _shown_set(results: dict[str, list[_Result]], is_reward_only: bool) -> Row:
     counts = dict.fromkeys(_KINDS[:-1], 0) | Counter(problem["kind"] for problem in problems)
     measure = "reward" if by_reward else "accuracy"
     return {"measure": measure, "counts": counts, "problems": problems}
+
+
+def _with_unmarked_as_wrong(result: _Result) -> _Result:
+    """Counts episodes as the run's accuracy does, since a game may mark only its wins."""
+    return replace(result, judged=result.rewarded) if result.is_episode else result
 
 
 def _kind(scores: list[float | None]) -> str:

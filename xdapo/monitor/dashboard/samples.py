@@ -41,9 +41,11 @@ def previews(problems: Iterable[str]) -> dict[str, str]:
 
 
 def _entry(offset: int, row: Row) -> Row:
-    answer = row.get("answer")
+    answer, error = row.get("answer"), row.get("error")
     said = (turn["text"] for turn in _turns(row) if turn["role"] == "assistant")
     response = next(filter(None, said), None) or str(row.get("response", ""))
+    if not response and error is not None:
+        response = f"({error})"
     return {
         **{key: row.get(key) for key in _LISTED},
         "offset": offset,
@@ -52,7 +54,7 @@ def _entry(offset: int, row: Row) -> Row:
         "problem": str(row.get("problem", "")),
         "response": response.lstrip()[:_PREVIEW],
         "answer": None if answer is None else str(answer)[:_PREVIEW],
-        "failed": row.get("error") is not None,
+        "failed": error is not None,
     }
 
 

@@ -26,6 +26,9 @@ def describe(reader: RunReader) -> Row:
         "Started from": settings.get("checkpoint.start_from"),
         "Training data": _source(settings, "data.train"),
         "Evaluation data": _evaluation_data(settings),
+        "Environment": settings.get("agent.factory"),
+        "Agent": settings.get("agent.function") or settings.get("agent.reply"),
+        "Tools": ", ".join(map(str, settings.get("agent.functions") or [])),
         "Judger": settings.get("judger.function") or settings.get("judger.kind"),
     }
     return {

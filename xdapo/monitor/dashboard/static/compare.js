@@ -7,7 +7,7 @@ const MEASURES = {
     level: percent,
     change: (value) => `${signed(100 * value, (points) => points.toFixed(2))} points`,
     result: ({ sum, judged }) => (judged > 1 ? `${sum} of ${judged}` : sum ? "right" : "wrong"),
-    rank: (entry) => (entry.correct == null ? null : Number(entry.correct)),
+    rank: (entry) => ((entry.correct ?? entry.reward) == null ? null : Number(entry.correct === true)),
   },
   reward: {
     title: "Mean reward",

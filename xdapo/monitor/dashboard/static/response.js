@@ -43,18 +43,19 @@ function marked(pieces, search) {
 }
 
 function sampleFacts(sample) {
-  return facts([
+  const list = facts([
     ["Verdict", verdictsOf(sample).join(", ")],
     ["Extracted answer", sample.answer === "" ? "none found" : sample.answer],
     ["Gold", sample.gold || null],
     ["Reward", amount(sample.reward)],
     ...Object.entries(sample.parts ?? {}).map(([name, value]) => [`Reward part: ${name}`, amount(value)]),
     ["Fate", sample.fate === "evaluated" ? null : sample.fate],
-    ["Judger's error", sample.error],
   ]);
+  return [list, sample.error != null && [make("h3", {}, "Error"), make("pre", { className: "failure" }, sample.error)]];
 }
 
 function stretchesOf({ stretches }, search) {
+  if (stretches.every((part) => !part.text)) return quiet("The response is empty.");
   const label = ({ versions }) => versions.map(([version, tokens]) => `weights of step ${version}: ${tokens} tokens`).join(", ");
   const tint = (n) => (stretches.length > 1 ? `background: color-mix(in srgb, var(${colourVariable(n)}) 20%, transparent)` : "");
   const texts = marked(stretches.map((part) => part.text), search);
