@@ -36,7 +36,8 @@ def test_a_copy_is_wrong_in_training_and_evaluation_with_one_gold_or_several(mon
             for n in range(4)
         ]
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    overrides = ["steps=1", "sampler.prompts=12", "data.eval=eval.jsonl"]
+    overrides = ["steps=1", "sampler.prompts=16", "sampler.samples=16", "data.eval=eval.jsonl"]
+    overrides += ["judger.cut_off=judge", "sampler.max_tokens=8"]
     assert train(*overrides, "evaluator.temperature=1", "evaluator.samples=8") == 0
     for files in ("step-*", "eval-*"):
         verdicts = {

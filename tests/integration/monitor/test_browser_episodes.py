@@ -8,11 +8,11 @@ from project import CONFIG, GAME, lines, train
 
 pytestmark = [pytest.mark.reports, pytest.mark.usefixtures("project")]
 
-# It marks only its wins, and its third level never starts.
+# It marks only its wins, and its second level never starts.
 FAULTY_GAME = """
 class Faulty(Game):
     def reset(self, seed, level):
-        if level == 3:
+        if level == 2:
             raise OSError("<b>no</b> board")
         return super().reset(seed, level)
 
@@ -29,7 +29,7 @@ experiment = experiment.replace(
 
 def test_a_games_episodes_are_counted_as_the_run_counts_them_and_shown_as_it_played_them(show):
     Path("tiny.py").write_text(CONFIG + GAME + FAULTY_GAME)
-    Path("data.jsonl").write_text('{"level": 1}\n{"level": 2}\n{"level": 3}\n' * 30)
+    Path("data.jsonl").write_text('{"level": 1}\n{"level": 2}\n' * 45)
     assert train("steps=1", "overlong=none") == 0
     before, after = (row["eval/accuracy"] for row in lines("metrics.jsonl"))
     samples = lines("samples/eval-000001.jsonl")

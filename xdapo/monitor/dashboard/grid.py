@@ -64,9 +64,8 @@ def _read_results(reader: RunReader, path: str) -> dict[tuple[str, str], _Result
     results: defaultdict[tuple[str, str], _Result] = defaultdict(_Result)
     for _, row in reader.lines(path):
         result = results[str(row.get("set", "default")), str(row.get("problem_id"))]
-        result.problem = result.problem or str(
-            row.get("problem", "")
-        )  # a failed episode may have none
+        # An episode that failed at its start has no prompt.
+        result.problem = result.problem or str(row.get("problem", ""))
         result.is_episode = "conversation" in row
         if isinstance(row.get("correct"), bool):
             result.judged += 1
