@@ -38,7 +38,7 @@ def test_a_games_episodes_are_counted_as_the_run_counts_them_and_shown_as_it_pla
     replied = [sample for sample in samples if len(sample["conversation"]) > 1]
     assert 0 < after < 1 and failed and lost
     for is_live in (True, False):
-        page = show(Path("runs/tiny"), is_live=is_live, query="?kind=eval")
+        page = show(Path("runs/tiny").resolve(), is_live=is_live, query="?kind=eval")
         expect(page.locator("#runs .summary")).to_contain_text("EnvironmentFaulty")
         expect(page.locator("#warnings")).to_contain_text(
             f"{len(failed)} of {len(samples)} episodes failed"
