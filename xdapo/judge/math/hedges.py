@@ -15,6 +15,7 @@ from xdapo.judge.math.units import is_meaningful, is_measure, standard_spelling
 NEAR = 200  # characters around an answer that can qualify it, or in a sentence that repeats it
 
 _SAME_BREATH = 30  # characters after an answer within which "that" can only mean it
+_REWORK = 1000  # characters after the first admitted slip that may hold its correction
 _CLOSING = "$.*\\)] \n"  # all that follows most answers
 _TEXT = re.compile(r"\\(?:text\w{0,2}|mathrm|mbox)\{([^{}]*)\}")
 _MARKUP = re.compile(r"\\(?:q?quad|left\b|right\b|[$()\[\] ,;!])|\$|\*\*")
@@ -180,21 +181,22 @@ def last_word(answer: str, after: str) -> str | None:
     # Further on, or once other values have come up, a bare "that is wrong" may be about them.
     numbers = (n for n in re.finditer(r"\d+(?:\.\d+)?|\b[A-H]\b", after) if n[0] != own)
     first_other = min(next((number.start() for number in numbers), len(after)), _SAME_BREATH)
-    is_withdrawn, is_reworking, restated = False, False, None
+    is_withdrawn, restated, end_of_rework = False, None, 0
     for remark in _REMARK.finditer(after):
+        # "So it is 19" may end a check. It corrects the answer only after an admitted slip.
+        if remark["concludes"] and (is_withdrawn or remark.start() >= end_of_rework):
+            continue
         clause = after[max(remark.start() - 80, 0) : remark.start()]
         gives_value = remark["restates"] or remark["concludes"]
         if _SUPPOSING.search(clause) or (gives_value and _OTHER_CASE.search(clause.rstrip())):
             continue
         if gives_value:
-            value = _whole_value(after[remark.end() : remark.end() + NEAR])
-            # "So it is 19" may end a check. It corrects the answer only once a slip is admitted.
-            if value and (remark["restates"] or (is_reworking and not is_withdrawn)):
+            if value := _whole_value(after[remark.end() : remark.end() + NEAR]):
                 restated, is_withdrawn = value, False
         elif remark["admits"]:
-            is_reworking = True
+            end_of_rework = end_of_rework or remark.end() + _REWORK
         elif remark["confirms"]:
-            is_withdrawn = is_reworking = False
+            is_withdrawn, end_of_rework = False, min(end_of_rework, remark.end())
         elif remark["may_deny"]:
             is_withdrawn = is_withdrawn or remark.start() <= first_other
         elif remark["denies"] or own in (remark["value"], remark["not_value"]):
