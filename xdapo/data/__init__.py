@@ -3,5 +3,5 @@
 Read `corpus.py` first: it builds a run's training and evaluation sets. It has `problems.py` read
 each source: `locate.py` finds the files, a `*_rows.py` module parses each format, `shapes.py` finds
 the question and the answer in a row, and `row_checks.py` warns of rows that look wrong.
-`prompts.py` tokenizes, and `sampler.py` draws.
+`prompts.py` renders and tokenizes, and `sampler.py` draws.
 """

@@ -5,14 +5,15 @@ DAPO-Math-17k, which holds each of its problems 100 times.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import pairwise
+from itertools import compress, pairwise
+from operator import eq, not_
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from xdapo.data.rows import MAX_NESTING, MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, RowError, Rows
+from xdapo.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row, RowError, Rows, check_nesting
 from xdapo.data.shapes import RowParser
 
 if TYPE_CHECKING:
@@ -63,16 +64,22 @@ def _rows(
     done = 0
     for batch in batches:
         numbers = range(done + 1, done + len(batch) + 1)
-        _check_limits(batch, numbers)
-        firsts: Iterable[int] = numbers
+        if batch.nbytes > MAX_ROW_SIZE:
+            for place, number in enumerate(numbers):
+                if batch.slice(place, 1).nbytes > MAX_ROW_SIZE:
+                    raise RowError(TOO_LARGE, number)
+        firsts = list(numbers)
         if parser:
             read = [batch[i] for i, name in enumerate(batch.column_names) if parser.may_read(name)]
             first_of = seen.setdefault if len(seen) < _REMEMBERED else seen.get
             firsts = list(map(first_of, _row_keys(read, len(batch)), numbers))
-        fresh = [place for place, first in enumerate(firsts) if first == numbers[place]]
-        rows = iter(convert(_widen_float32(batch.take(fresh))) if fresh else ())
-        for number, first in zip(numbers, firsts, strict=True):
-            yield number, next(rows) if first == number else first
+        if any(is_fresh := list(map(eq, firsts, numbers))):
+            rows = convert(_widen_float32(batch.filter(is_fresh)))
+            for number, row in zip(compress(numbers, is_fresh), rows, strict=True):
+                check_nesting(row, number)
+                yield number, row
+        if repeats := list(compress(firsts, map(not_, is_fresh))):
+            yield numbers[-1], repeats
         done += len(batch)
 
 
@@ -115,18 +122,6 @@ def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
         fitting = int(_BATCH_BYTES // max(dictionaries, size // count, 1))
         yield from file.iter_batches(max(1, min(_BATCH_ROWS, fitting)), [index], use_threads=False)
         done += group.num_rows
-
-
-def _check_limits(batch: pa.RecordBatch, numbers: range) -> None:
-    level = [pa.struct(batch.schema)]
-    for _ in range(MAX_NESTING + 1):
-        level = [item.field(i).type for item in level for i in range(item.num_fields)]
-    if level:
-        raise RowError(TOO_DEEP, numbers.start)
-    if batch.nbytes > MAX_ROW_SIZE:
-        for place, number in enumerate(numbers):
-            if batch.slice(place, 1).nbytes > MAX_ROW_SIZE:
-                raise RowError(TOO_LARGE, number)
 
 
 def _widen_float32(batch: pa.RecordBatch) -> pa.RecordBatch:

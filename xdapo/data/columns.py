@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -39,6 +40,20 @@ def find_column(
             if found:
                 return f"{names[outer]}.{found}", value
     return None, None
+
+
+def filled_columns(row: Row) -> list[str]:
+    """Returns the names of the columns that are not empty."""
+    return [name for name, value in row.items() if value not in (None, "", [], {}, "[]")]
+
+
+def leaves(value: Any) -> Iterator[str]:
+    """Yields the text of each value within lists and dicts, but for the roles of messages."""
+    if isinstance(value, dict | list):
+        for item in [value[k] for k in value if k != "role"] if isinstance(value, dict) else value:
+            yield from leaves(item)
+    elif value is not None:
+        yield str(value)
 
 
 def parse_json_text(value: Any, start: re.Pattern[str] = _OBJECT_AS_TEXT) -> Any:

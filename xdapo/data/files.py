@@ -5,14 +5,14 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from xopen import xopen
 
 from xdapo.config import Source
 from xdapo.data.json_rows import json_rows
-from xdapo.data.rows import RowError, Rows, check_unpacked_size, refuse_split
+from xdapo.data.rows import MAX_ROW_SIZE, RowError, Rows, check_unpacked_size, refuse_split
 from xdapo.data.shapes import RowParser
 from xdapo.data.table_rows import table_rows, workbook_rows
 from xdapo.errors import InputError
@@ -20,10 +20,10 @@ from xdapo.errors import InputError
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _ARROW = (".parquet", ".arrow", ".feather")
 SUFFIXES = (*_JSON, *_TABLES, *_ARROW, ".xlsx")
-_UNREADABLE = {
-    (b"\xd0\xcf\x11\xe0",): "an .xls or encrypted workbook: save it as a plain .xlsx",
-    (b"version https://git-lfs",): "only a Git LFS pointer: run `git lfs pull`",
-    (b"PAR1", b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd"): "compressed twice: unpack it",
+_UNREADABLE: dict[bytes | tuple[bytes, ...], str] = {
+    b"\xd0\xcf\x11\xe0": "an .xls or encrypted workbook: save it as a plain .xlsx",
+    b"version https://git-lfs": "only a Git LFS pointer: run `git lfs pull`",
+    (b"\x1f\x8b", b"\x28\xb5\x2f\xfd"): "compressed twice: unpack it",
 }
 
 
@@ -40,7 +40,7 @@ def naming_file_in_errors(file: str) -> Iterator[None]:
     except RowError as error:
         where = f"{file}, row {error.row}" if error.row else file
         raise InputError(f"{where}: {error}") from None
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, UnicodeError) as error:
         raise InputError(f"cannot read {file}: {error}") from None
 
 
@@ -52,51 +52,65 @@ def read_rows(
     with_repeats: bool = False,
 ) -> Rows:
     """Yields a file's numbered rows. `key` picks a JSON object's list, or a workbook's sheet."""
-    with ExitStack() as stack:
+    if not path.is_dir():
         # Opened by its descriptor, the file has no name for xopen to trust over its content.
-        file = (
-            None if path.is_dir() else stack.enter_context(open(os.open(path, os.O_RDONLY), "rb"))
-        )
-        if not file or path.suffix.lower() in _ARROW or file.peek(4).startswith(b"PAR1"):
-            from xdapo.data.arrow_rows import arrow_rows  # pyarrow is slow to import
+        with open(os.open(path, os.O_RDONLY), "rb") as file:
+            content, kind = _unpacked(file), suffix(path.name)
+            start = content.peek(64)
+            for marks, what in _UNREADABLE.items():
+                if start.startswith(marks):
+                    raise RowError(f"this is {what}")
+            if start.startswith(b"PK\x03\x04"):
+                return (yield from workbook_rows(content, parser, key))
+            if kind not in _ARROW and not start.startswith(b"PAR1"):
+                return (yield from _text_rows(content, kind, source, parser, key))
+            if content is not file:
+                raise RowError("this is compressed twice: unpack it")
+    from xdapo.data.arrow_rows import arrow_rows  # pyarrow is slow to import
 
-            refuse_split(key)
-            yield from arrow_rows(path, None if with_repeats else parser)
-        elif file.peek(4).startswith(b"PK\x03\x04"):
-            yield from workbook_rows(file, parser, key)
-        else:
-            yield from _text_rows(_unpacked(file), suffix(path.name), source, parser, key)
-
-
-def _text_rows(
-    stream: io.BufferedReader, kind: str, source: Source, parser: RowParser, key: str | None
-) -> Rows:
-    start = stream.peek(64)
-    for marks, what in _UNREADABLE.items():
-        if start.startswith(marks):
-            raise RowError(f"this is {what}")
-    encoding = json.detect_encoding(start)
-    has_mark = encoding in ("utf-8-sig", "utf-16", "utf-32")
-    text = io.TextIOWrapper(stream, encoding if has_mark else source.encoding or encoding)
-    first = start.lstrip(b"\0\xef\xbb\xbf\xfe\xff \t\r\n")[:1]
-    if kind in _JSON or first == b"{" or (first == b"[" and kind not in _TABLES):
-        return json_rows(text, parser, key, is_lines=kind != ".json")
     refuse_split(key)
-    return table_rows(text, parser, "\t" if kind == ".tsv" else ",")
+    yield from arrow_rows(path, None if with_repeats else parser)
 
 
 def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
     """Returns the file's content. A first pass refuses a damaged file or a decompression bomb."""
-    content = xopen(file, "rb", threads=0)
-    if content is not file and file.seekable():
-        size = 0
-        while True:
-            try:
-                if not (piece := content.read(1 << 20)):
-                    break
-            except Exception as error:  # each format has errors of its own
-                raise RowError(f"this is not a whole compressed file: {error}") from None
-            check_unpacked_size(size := size + len(piece), file.tell())
-        file.seek(0)
-        content = xopen(file, "rb", threads=0)
+    if (content := xopen(file, "rb", threads=0)) is file:
+        return file
+    if file.seekable():
+        try:
+            while content.read(1 << 20):
+                check_unpacked_size(content.tell(), file.tell())
+        except RowError:
+            raise
+        except Exception as error:  # each format has errors of its own
+            raise RowError(f"this is not a whole compressed file: {error}") from None
+        content.seek(0)
     return io.BufferedReader(content)  # type: ignore[arg-type]
+
+
+def _text_rows(
+    content: io.BufferedReader, kind: str, source: Source, parser: RowParser, key: str | None
+) -> Rows:
+    encoding = json.detect_encoding(start := content.peek(64))
+    has_mark = encoding in ("utf-8-sig", "utf-16", "utf-32")
+    lines = _lines(io.TextIOWrapper(content, encoding if has_mark else source.encoding or encoding))
+    first = start.lstrip(b"\0\xef\xbb\xbf\xfe\xff \t\r\n")[:1]
+    if kind in _JSON or first == b"{" or (first == b"[" and kind not in _TABLES):
+        return json_rows(lines, parser, key, is_lines=kind != ".json")
+    refuse_split(key)
+    return table_rows(lines, parser, "\t" if kind == ".tsv" else ",")
+
+
+def _lines(text: io.TextIOWrapper) -> Iterator[str]:
+    """Yields the lines. One that is longer than a row may be comes in pieces."""
+    number = 1
+    try:
+        while line := text.readline(MAX_ROW_SIZE + 1):
+            yield line.lstrip("\ufeff")  # joined files have a byte-order mark before each part
+            number += line.endswith("\n")
+    except UnicodeDecodeError as error:
+        raise RowError(
+            f"byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text; "
+            "save the file as UTF-8, or name its encoding, such as encoding=cp1252",
+            number + error.object[: error.start].count(b"\n"),
+        ) from None

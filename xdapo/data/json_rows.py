@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from decimal import InvalidOperation
 from itertools import count
-from typing import Any, TextIO
+from typing import Any
 
 from xdapo.data.rows import (
     MAX_NESTING,
@@ -19,18 +19,16 @@ from xdapo.data.rows import (
     check_nesting,
     choose_part,
     refuse_split,
-    undecodable,
 )
 from xdapo.data.shapes import RowParser
 
-_PIECE = 1 << 16  # characters
-_LONGEST_TOKEN = 64  # a number or an escape that a piece's end cuts begins within this many
+_AHEAD = MAX_ROW_SIZE + 64  # a word that the window's end cuts then begins beyond the limit
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark before each part
 
 
-def json_rows(text: TextIO, parser: RowParser, key: str | None, is_lines: bool) -> Rows:
+def json_rows(lines: Iterator[str], parser: RowParser, key: str | None, is_lines: bool) -> Rows:
     """Yields the rows, numbered by line in JSONL and by place in an array. `key` picks a list."""
-    reader = _Reader(text)
+    reader = _Reader(lines)
     # Where rows need no question, only the file's name tells a lone row from a list's wrapper.
     if reader.peek() == "{" and (parser.needs_question_column or not is_lines):
         line = reader.line
@@ -89,17 +87,18 @@ def _frame_rows(whole: Row) -> list[Any]:
 
 
 class _Reader:
-    """Parses JSON from a stream, through a window that holds little more than the next value."""
+    """Parses JSON from a stream, through a window that always holds a row of the largest size."""
 
-    def __init__(self, text: TextIO) -> None:
-        self._text, self._window, self._at, self.line = text, "", 0, 1
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines, self._window, self._at, self.line = lines, "", 0, 1
 
     def peek(self) -> str:
         """Skips spaces, and returns the next character, or "" at the end."""
         while space := _SPACE.match(self._window, self._at):
             self._advance(space.end())
-            if self._at + _LONGEST_TOKEN < len(self._window) or not self._read_more():
+            if len(self._window) - self._at > _AHEAD or not (more := self._next_lines()):
                 break
+            self._window, self._at = self._window[self._at :] + "".join(more), 0
         return self._window[self._at : self._at + 1]
 
     def take(self, *choices: str) -> str:
@@ -142,64 +141,43 @@ class _Reader:
     def value(self, row: int) -> Any:
         """Consumes and returns the next value. `row` is the number for its errors."""
         self.peek()
-        # Past one piece, the end is first found without the hooks, which are ten times slower.
-        decoder = _FAST if len(self._window) - self._at > 2 * _PIECE else _EXACT
         try:
-            while True:
-                try:
-                    value, end = decoder.raw_decode(self._window, self._at)
-                except json.JSONDecodeError as error:
-                    is_cut = error.pos + _LONGEST_TOKEN > len(self._window)
-                    if not ((is_cut or error.msg.startswith("Unterminated")) and self._read_more()):
-                        raise RowError(self._explain(error)) from None
-                    decoder = _FAST
-                    continue
-                if end - self._at > MAX_ROW_SIZE:
-                    raise RowError(TOO_LARGE)
-                if decoder is _EXACT:
-                    break
-                decoder = _EXACT
-            if sum(self._window.count(bracket, self._at, end) for bracket in "[{") > MAX_NESTING:
-                check_nesting(value)
+            value, end = _DECODER.raw_decode(self._window, self._at)
+        except json.JSONDecodeError as error:
+            end = len(self._window) if error.msg.startswith("Unterminated") else error.pos
+            is_cut = end - self._at > MAX_ROW_SIZE
+            raise RowError(TOO_LARGE if is_cut else self._explain(error), row) from None
         except RowError as error:
-            raise RowError(str(error), error.row or row) from None
+            raise RowError(str(error), row) from None
         except RecursionError:
             raise RowError(TOO_DEEP, row) from None
         except (ValueError, InvalidOperation):
             raise RowError("a number is too long or too large to read", row) from None
+        if end - self._at > MAX_ROW_SIZE:
+            raise RowError(TOO_LARGE, row)
+        check_nesting(value, row)
         self._advance(end)
         return value
 
     def _explain(self, error: json.JSONDecodeError) -> str:
         line = self.line + self._window.count("\n", self._at, error.pos)
         found = self._window[error.pos : error.pos + 30].partition("\n")[0]
-        before = self._window[max(error.pos - _LONGEST_TOKEN, 0) : error.pos]
-        if found.startswith(("}", "]")) and before.rstrip().endswith(","):
+        if found.startswith(("}", "]")) and self._window[: error.pos].rstrip().endswith(","):
             return f"not valid JSON (a comma after the last item, before {found[0]} in line {line})"
         where = f"at {found!r} in line {line}" if found else f"at the end of line {line}"
         advice = ": double each backslash" if "escape" in error.msg else ""
         return f"not valid JSON ({error.msg.removesuffix(' at')} {where}){advice}"
 
+    def _next_lines(self) -> list[str]:
+        lines, size = [], 0
+        while size < MAX_ROW_SIZE and (line := next(self._lines, None)) is not None:
+            lines.append(line)
+            size += len(line)
+        return lines
+
     def _advance(self, end: int) -> None:
         self.line += self._window.count("\n", self._at, end)
         self._at = end
-
-    def _read_more(self) -> bool:
-        """Extends the window manyfold, so that a long row is parsed few times. False: the end."""
-        pieces = [self._window[self._at :]]
-        if (held := len(pieces[0])) > MAX_ROW_SIZE + _PIECE:
-            raise RowError(TOO_LARGE)
-        wanted = max(_PIECE, min(16 * held, MAX_ROW_SIZE + _PIECE + 1 - held))
-        try:
-            # By lines, so that the line of a byte that cannot be decoded is known.
-            while wanted > 0 and (piece := self._text.readline(wanted)):
-                pieces.append(piece)
-                wanted -= len(piece)
-        except UnicodeError as error:
-            raise undecodable(error, self.line + "".join(pieces).count("\n")) from None
-        if len(pieces) > 1:
-            self._window, self._at = "".join(pieces), 0
-        return len(pieces) > 1
 
 
 def _object_without_conflicts(pairs: list[tuple[str, Any]]) -> Row:
@@ -209,5 +187,4 @@ def _object_without_conflicts(pairs: list[tuple[str, Any]]) -> Row:
     return members
 
 
-_FAST = json.JSONDecoder()
-_EXACT = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object_without_conflicts)
+_DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object_without_conflicts)

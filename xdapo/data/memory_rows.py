@@ -39,10 +39,7 @@ def _checked(rows: Rows, parser: RowParser) -> Rows:
     """Yields a copy of each row, so that a judger that changes a column spares the config."""
     for number, row in rows:
         if isinstance(row, dict):
-            try:
-                check_nesting(row)
-            except RowError as error:
-                raise RowError(str(error), number) from None
+            check_nesting(row, number)
             if "path" in row and not parser.may_be_row(row):
                 raise RowError(
                     f"no value in {parser.wanted_question}; it has {', '.join(row):.300}. If it is "

@@ -14,7 +14,7 @@ _LEGACY_CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*['"](?:role|content)['"]""")
 _ROLES = {  # ShareGPT's, LangChain's and Gemini's names for them
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model"), "assistant"),
-    **dict.fromkeys(("observation", "function_response"), "tool"),
+    **dict.fromkeys(("observation", "function_response", "function"), "tool"),
     **{role: role for role in ("system", "user", "assistant", "tool")},
 }
 _OTHER_FIELDS = ("tool_calls", "tool_call_id", "name", "reasoning_content", "thinking")
@@ -98,6 +98,8 @@ def _message(item: Any, is_legacy: bool) -> dict[str, Any]:
     if role == "function_call":  # ShareGPT gives a call a turn of its own
         call = {"type": "function", "function": _storable(parse_json_text(content))}
         role, content, others = "assistant", "", {"tool_calls": [call]}
+    elif older := fields.get("function_call"):  # as in OpenAI's first format
+        others.setdefault("tool_calls", [{"type": "function", "function": _storable(older)}])
     if content is None and "tool_calls" in others:
         content = ""
     return {"role": _ROLES.get(role.strip().lower(), role), "content": _text(content), **others}

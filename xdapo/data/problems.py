@@ -159,10 +159,11 @@ def _parsed_rows(
         empty, total = _EmptyRows(), 0
         with naming_file_in_errors(name):
             for number, row in _unless_notes(rows, name, len(files)):
-                total += 1
-                if isinstance(row, int):  # it repeats the row with that number
-                    empty.add_repeat(row)
+                if isinstance(row, list):  # repeats of the rows with these numbers
+                    total += len(row)
+                    empty.add_repeats(row)
                     continue
+                total += 1
                 place = f"row {number}{of_file}"
                 try:
                     checks.check(row, parsed := parser.parse(row), place)
@@ -193,9 +194,8 @@ class _EmptyRows:
         self._counts[lack] += 1
         self._first.setdefault(lack, (str(error), number))
 
-    def add_repeat(self, first: int) -> None:
-        if lack := self._lacks.get(first):
-            self._counts[lack] += 1
+    def add_repeats(self, firsts: list[int]) -> None:
+        self._counts.update(filter(None, map(self._lacks.get, firsts)))
 
     def report(self, file: str, total: int) -> int:
         """Returns their number after warning of them, or raises `RowError` if they are too many."""

@@ -14,6 +14,7 @@ from jinja2 import TemplateError
 from xdapo.config import Data
 from xdapo.data.chat_template import read_chat_template, reads_clock, with_clock_stopped
 from xdapo.data.messages import with_parsed_arguments
+from xdapo.data.prompt_checks import warn_of_markup, warn_of_unshown_calls
 from xdapo.errors import InputError
 from xdapo.types import Ids, Messages, Problem
 
@@ -21,9 +22,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _PLACEHOLDER = "xdapo0turn"
-_CHAT_MARKUP = (
-    r"<[|\uff5c][\w\u2581]+[|\uff5c]>|\[/?INST\]|<(?:start|end)_of_turn>|\A\s*<(?:s|bos)>"
-)
 _BATCH_PROMPTS = 512  # a tokenizer's output is many times the size of the ids
 
 log = logging.getLogger(__name__)
@@ -112,29 +110,6 @@ class Renderer:
         except InputError:
             return ""
 
-    def _warn_of_misfits(self, problems: list[Problem], source: str) -> None:
-        """Warns of questions that hold chat markup, and of tool calls that are not shown."""
-        if self._template is not None:
-            added = self.tokenizer.added_tokens_decoder.values()
-            own = [t.content for t in added if t.special and t.content in self._frame]
-            own.append(self._frame.partition(_PLACEHOLDER)[2].strip())
-            marks = [*(re.escape(mark) for mark in own if len(mark) > 2), _CHAT_MARKUP]
-            markup = re.compile("|".join(marks))
-            if found := [(p, mark) for p in problems if (mark := markup.search(p.question))]:
-                log.warning(
-                    "%s: %d questions already hold chat markup or a BOS, such as %r in %.60r, and "
-                    "the chat template wraps them again. To use them as they are, set "
-                    "data.chat_template=none",
-                    *(source, len(found), found[0][1][0], found[0][0].question),
-                )
-        calls = sum(any("tool_calls" in m for m in problem.messages) for problem in problems)
-        if calls and "tool_calls" not in (self._template or ""):
-            log.warning(
-                "%s: %d prompts hold tool_calls, which the chat template leaves out: set "
-                "data.chat_template to one that shows them",
-                *(source, calls),
-            )
-
     def render_messages(
         self,
         messages: Messages,
@@ -176,7 +151,9 @@ class Renderer:
         if len(asked) < len(problems):
             by_id = {problem.id: problem for problem in self.tokenize(asked, source)}
             return [by_id.get(p.id, p) for p in problems if p.id in by_id or not p.question]
-        self._warn_of_misfits(problems, source)
+        if self._template is not None:
+            warn_of_markup(problems, source, self.tokenizer, self._frame.split(_PLACEHOLDER))
+        warn_of_unshown_calls(problems, source, self._template)
         limit = self._config.max_prompt_tokens
         prompts = [
             prompt

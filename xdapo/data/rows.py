@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 _Part = TypeVar("_Part")
 Row = dict[str, Any]
-# Numbered from 1. A row that repeats another's question and answer may come as that one's number.
-Rows = Iterator[tuple[int, Row | int]]
+# Numbered from 1. Repeats may come as one list, of the numbers of the rows that they repeat.
+Rows = Iterator[tuple[int, Row | list[int]]]
 
 MAX_ROW_SIZE = 16_000_000  # characters of text, or bytes of Arrow data
 MAX_NESTING = 32
@@ -47,7 +47,7 @@ class WrittenFloat(float):
         return number
 
 
-def check_nesting(value: Any) -> None:
+def check_nesting(value: Any, row: int | None = None) -> None:
     """Refuses a value whose lists and dicts are nested deeper than the limit."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
@@ -55,7 +55,7 @@ def check_nesting(value: Any) -> None:
         if not containers:
             return
         level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
-    raise RowError(TOO_DEEP)
+    raise RowError(TOO_DEEP, row)
 
 
 def check_unpacked_size(size: int, packed: int) -> None:
@@ -82,13 +82,3 @@ def refuse_split(key: str | None) -> None:
     """Refuses a `split` setting for a file that holds only one list of rows."""
     if key:
         raise RowError(f"split={key} has no effect: this file has no splits")
-
-
-def undecodable(error: UnicodeError, line: int) -> RowError:
-    """Returns the error for bytes that are not text. `line` is where the failed read began."""
-    cause = str(error)
-    if isinstance(error, UnicodeDecodeError):
-        cause = f"byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text"
-        line += error.object[: error.start].count(b"\n")
-    advice = "save the file as UTF-8, or name its encoding, such as encoding=cp1252"
-    return RowError(f"{cause}; {advice}", line)

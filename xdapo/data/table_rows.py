@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import chain, islice
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple
 from zipfile import ZipFile
 
 from xdapo.data.columns import normalize_name
@@ -20,7 +20,6 @@ from xdapo.data.rows import (
     TableRow,
     check_unpacked_size,
     choose_part,
-    undecodable,
 )
 from xdapo.data.shapes import RowParser
 
@@ -46,10 +45,10 @@ class _Line(NamedTuple):
         return names
 
 
-def table_rows(text: TextIO, parser: RowParser, default_separator: str) -> Rows:
+def table_rows(lines: Iterator[str], parser: RowParser, default_separator: str) -> Rows:
     """Yields a text table's rows, each numbered by the line that it starts on."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
-    lines, top = _lines(text), []
+    top = []
     for line in islice(lines, HEADER_LINES):
         top.append(line)
         if len(line) > _LONGEST_HEADER:
@@ -105,18 +104,6 @@ def _cell_text(cell: Any) -> str:
     if cell.number_format.endswith("%"):
         return f"{Decimal(f'{value * 100:.15g}'):f}%"
     return f"{value:.14E}" if abs(value) >= 1e15 else f"{Decimal(f'{value:.15g}'):f}"
-
-
-def _lines(text: TextIO) -> Iterator[str]:
-    number = 1
-    try:
-        while line := text.readline(MAX_ROW_SIZE + 1):
-            if len(line) > MAX_ROW_SIZE:
-                raise RowError(TOO_LARGE, number)
-            yield line.lstrip("\ufeff")  # joined files have a byte-order mark before each part
-            number += 1
-    except UnicodeError as error:
-        raise undecodable(error, number) from None
 
 
 def _find_header(lines: list[_Line], parser: RowParser) -> _Line | None:

@@ -18,7 +18,7 @@ from openpyxl import Workbook
 from xopen import xopen
 
 from xdapo import config as c
-from xdapo.data import json_rows
+from xdapo.data import files, json_rows
 from xdapo.data.problems import read_problems, read_source
 from xdapo.data.rows import MAX_NESTING, MAX_ROW_SIZE
 from xdapo.errors import InputError
@@ -211,17 +211,21 @@ def test_a_float32_gold_keeps_its_digits(read):
     assert read("a.parquet", parquet(rows)) == [("q", "0.1", {})]
 
 
+def limit_json_rows(monkeypatch, size):
+    monkeypatch.setattr(files, "MAX_ROW_SIZE", size)
+    monkeypatch.setattr(json_rows, "MAX_ROW_SIZE", size)
+    monkeypatch.setattr(json_rows, "_AHEAD", size + 8)
+
+
 @pytest.mark.parametrize("name", ["lines.jsonl", "array.json", "wrapped.json"])
 def test_json_reads_the_same_wherever_a_piece_ends(read, name, monkeypatch):
-    monkeypatch.setattr(json_rows, "_LONGEST_TOKEN", 8)
-    for piece in range(1, 40):
-        monkeypatch.setattr(json_rows, "_PIECE", piece)
+    for size in range(110, 200):
+        limit_json_rows(monkeypatch, size)
         assert read(name, TEXTS[name]) == CLEAN
 
 
 def test_the_limit_is_on_a_row_and_not_on_the_array_or_object_around_it(read, monkeypatch):
-    monkeypatch.setattr(json_rows, "MAX_ROW_SIZE", 200)
-    monkeypatch.setattr(json_rows, "_PIECE", 100)
+    limit_json_rows(monkeypatch, 200)
     assert read("a.json", json.dumps(ROWS * 20)) == CLEAN
     assert read("a.json", json.dumps({"name": "x", "data": ROWS * 20})) == CLEAN
     assert read("a.json", pd.DataFrame(ROWS * 20).to_json()) == CLEAN
@@ -298,6 +302,7 @@ BROKEN = [
     ("a.csv", "prompt,answer\n[{'role': 'user',1\n", "row 2: a value looks like JSON"),
     ("a.csv", b"PK\x03\x04", "workbook"),
     ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "only a Git LFS pointer"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "not a whole compressed file"),
     ("a.parquet.gz", gzip.compress(parquet(ROWS)), "compressed twice"),
     ("a.parquet", parquet([*ROWS, {"answer": "1"}]), "row 5: no value"),

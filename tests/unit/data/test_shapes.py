@@ -24,6 +24,15 @@ CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
         ({"choices": {"label": ["A", "B"], "text": ["x", "y"]}}, "Which?\n\nA. x\n\nB. y"),
         ({"A": "which", "B": "that"}, "Which?\n\nA. which\n\nB. that"),
         ({"option_a": 3, "option_b": 4}, "Which?\n\nA. 3\n\nB. 4"),
+        ({"choices": [{"label": "A", "text": "x"}]}, "Which?\n\nA. x"),
+        ({"options": {"A": "x", "B": "y"}}, "Which?\n\nA. x\n\nB. y"),
+        ({"answer": "<", "answerChoices": ["<", ">"]}, "Which?\n\n<\n\n>"),
+        ({"question": "3 or 4?", "choices": ["3", "4"]}, "3 or 4?\n\n0. 3\n\n1. 4"),
+        ({"sql_context": "TABLE t"}, "TABLE t\n\nWhich?"),
+        (
+            {"question": None, "instruction": "Add.", "input": "3 4", "context": "c"},
+            "c\n\nAdd.\n\n3 4",
+        ),
         ({"Body": "Ann has 3."}, "Ann has 3.\n\nWhich?"),
         ({"context": "Ann has 3.", "input": "3 4"}, "Ann has 3.\n\nWhich?\n\n3 4"),
         ({"question": None, "prompt": [USER], "passage": "Add."}, "Add.\n\n2+2?"),
@@ -48,6 +57,14 @@ def test_a_column_of_the_question_gets_a_warning_with_a_prompt_that_works(
         {"choices": ["3", "4"], "context": "", "images": [], "level": "hard", "solution": "So."},
         {"a": 3, "b": 4},
         {"c": 7},
+        {"question": "Even? (A) 3 (B) 4", "choices": ["3", "4"], "answer": "B"},
+        {
+            "question": None,
+            "instruction": "Add",
+            "input": "1 3",
+            "text": "Task: Add\nInput: 1 3\n4",
+        },
+        {"question": "It costs $5.\ne.g. for $3"},
         {"text": "Is 3 or 4 even? It is 4."},
     ],
 )
@@ -68,6 +85,44 @@ def test_a_column_that_the_question_holds_or_needs_not_gets_no_warning(read, cap
 def test_images_are_refused(read, row):
     with pytest.raises(InputError, match=r"row 1: .*images, audio and video are not supported"):
         read([row | {"answer": 1}])
+
+
+def test_choices_beside_a_nested_question_get_a_warning(read, caplog):
+    rows = [{"question": {"stem": "Why?", "choices": [{"text": "x", "label": "A"}]}, "answer": "A"}]
+    read(rows, question_column="question.stem")
+    suggested = eval(re.search(r"set data\.prompt: (.*)", caplog.text)[1])
+    assert read(rows * 2, prompt=suggested.prompt)[0].question == "Why?\n\nA. x"
+
+
+def test_an_image_mark_with_no_column_gets_a_warning(read, caplog):
+    read([{"question": "<image>Find x.", "answer": 1}])
+    assert "have a mark in place of an image" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("turn", "is_finished"),
+    [
+        ("It makes 4, of course.", True),
+        ("So $\\boxed{4.0}$", True),
+        ("The answer is (", False),
+        ("Step 4 of 9:", False),
+        ("Let me think.", False),
+    ],
+)
+def test_only_a_finished_turn_of_the_assistant_gets_a_warning(read, caplog, turn, is_finished):
+    read([{"prompt": [USER, {"role": "assistant", "content": turn}], "answer": 4}])
+    assert ("turn that gives the answer" in caplog.text) == is_finished
+
+
+def test_a_function_call_field_is_a_tool_call(read):
+    calling = {"role": "assistant", "content": None, "function_call": CALL["function"]}
+    [problem] = read(
+        [{"prompt": [USER, calling, {"role": "function", "content": "4"}], "answer": 4}]
+    )
+    assert problem.messages[1:] == [
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "content": "4"},
+    ]
 
 
 def test_an_image_that_the_question_does_not_mark_gets_a_warning(read, caplog):
@@ -201,7 +256,9 @@ def test_latex_that_has_lost_a_backslash_gets_a_warning_with_the_row(read, caplo
     assert "1 rows seem to have lost a backslash of their LaTeX (the first at row 2)" in warning
 
 
-@pytest.mark.parametrize("gold", ["1/2/2026", "01.02.26", "2026-01-02", "2-Jan-26", "3:04:00 AM"])
+@pytest.mark.parametrize(
+    "gold", ["1/2/2026", "01.02.26", "2026-01-02", "2-Jan-26", "2-jan", "3:04:00 AM"]
+)
 def test_a_date_in_a_tables_gold_gets_a_warning_with_the_row(read, caplog, gold):
     assert read(f"question,answer\na,1/2\nb,3:4\nc,{gold}".encode(), "a.csv")[2].answer == gold
     [warning] = caplog.messages

@@ -39,7 +39,7 @@ def corpus(are_episodes=False, **settings):
         config = config.replace(agent=c.Environment(factory=object), judger=None)
     loaded = read_sources(config, trains=True)
     renderer = Renderer(config.data, TOKENIZER)
-    return make_corpus(config, loaded, renderer, accepts=lambda problem: bool(problem.answer))
+    return make_corpus(config, loaded, renderer, lambda p: are_episodes or bool(p.answer))
 
 
 def ids(problems):
