@@ -142,7 +142,10 @@ class _Reader:
         """Consumes and returns the next value. `row` is the number for its errors."""
         self.peek()
         try:
-            value, end = _DECODER.raw_decode(self._window, self._at)
+            # The end is first found without the hooks, which make a huge row ten times slower.
+            if (end := _FAST.raw_decode(self._window, self._at)[1]) - self._at > MAX_ROW_SIZE:
+                raise RowError(TOO_LARGE)
+            value = _EXACT.raw_decode(self._window, self._at)[0]
         except json.JSONDecodeError as error:
             end = len(self._window) if error.msg.startswith("Unterminated") else error.pos
             is_cut = end - self._at > MAX_ROW_SIZE
@@ -153,8 +156,6 @@ class _Reader:
             raise RowError(TOO_DEEP, row) from None
         except (ValueError, InvalidOperation):
             raise RowError("a number is too long or too large to read", row) from None
-        if end - self._at > MAX_ROW_SIZE:
-            raise RowError(TOO_LARGE, row)
         check_nesting(value, row)
         self._advance(end)
         return value
@@ -187,4 +188,5 @@ def _object_without_conflicts(pairs: list[tuple[str, Any]]) -> Row:
     return members
 
 
-_DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object_without_conflicts)
+_FAST = json.JSONDecoder()
+_EXACT = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object_without_conflicts)
