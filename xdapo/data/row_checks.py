@@ -27,6 +27,7 @@ _UNESCAPED = re.compile(
     r"|\r(?:ight|angle|floor|ceil|ho\b)|\n(?:eq|abla|otin|leq|geq|ewline)\b"
     r"|(?P<short>\t(?:o|op|an|au)|\n(?:e(?![.)])|u|ot|eg|mid)|\rm)\b"
 )
+_CONTROL_THEN_LETTER = re.compile(r"[\a-\r][a-z]")
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _SPREADSHEET_DAMAGE = re.compile(
     rf"\d\d?-{_MONTH}|{_MONTH}-\d\d|-?\d[.,]\d+E\+\d\d|#(?:NAME\?|VALUE!|REF!|DIV/0!|N/A)"
@@ -141,6 +142,8 @@ def _gives_answer(message: dict[str, Any], gold: str) -> bool:
 
 def _lost_backslash(text: str) -> str | None:
     """Returns the text around the first LaTeX command that has become a control character."""
+    if not _CONTROL_THEN_LETTER.search(text):  # far faster, and rules out most
+        return None
     dollars = end = 0
     for match in _UNESCAPED.finditer(text):
         dollars, end = dollars + text.count("$", end, match.start()), match.start()

@@ -59,6 +59,8 @@ class RowParser:
         question, answer = source.question_column, source.answer_column
         self._questions = (normalize_name(question),) if question else _QUESTIONS
         self._answers = (normalize_name(answer),) if answer else _ANSWERS
+        names = (*self._questions, *self._answers, *_BESIDE_INSTRUCTION)
+        self._read_columns = {*names, *(name.partition(".")[0] for name in names)}
         self._needs_answer = source.require_answer
         if self._needs_answer is None:
             self._needs_answer = bool(answer) or not are_episodes
@@ -96,8 +98,7 @@ class RowParser:
 
     def may_read(self, column: str) -> bool:
         """Returns whether a column of this name can affect a row's messages or answer."""
-        names = (*self._questions, *self._answers, *_BESIDE_INSTRUCTION)
-        return any(normalize_name(column) in (name, name.partition(".")[0]) for name in names)
+        return normalize_name(column) in self._read_columns
 
     def parse(self, row: Row) -> ParsedRow:
         """Splits a row, or raises `NoQuestionError` or `NoAnswerError` if it lacks one."""
