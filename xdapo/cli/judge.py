@@ -45,9 +45,11 @@ def run(arguments: Namespace) -> None:
     results = sys.stdout
     # Whatever a config or its judger prints is not a result.
     with until_the_reader_leaves(), redirect_stdout(sys.stderr):
-        config = load_experiment(arguments.config).judger if arguments.config else None
+        config = load_experiment(arguments.config).judger if arguments.config else MathJudger()
+        if config is None:
+            raise InputError(f"{arguments.config} has judger=None, so there is nothing to try")
         with guarding_user_code(logs=None):
-            judger = build_judger(config or MathJudger())
+            judger = build_judger(config)
             asyncio.run(_judge_file(arguments.file, arguments.question, judger, results))
 
 

@@ -12,6 +12,7 @@ from paths import HELPERS
 from project import AGENT, CONFIG, FATES, GAME, lines, train, weights
 
 from xdapo.checkpoint.checkpoints import open_checkpoint
+from xdapo.cli import run_command
 
 KILLS = int(os.environ.get("XDAPO_TEST_KILLS", "4"))
 # So that a kill finds episodes open.
@@ -92,6 +93,13 @@ def test_a_config_that_cannot_work_is_refused(change, cause, capsys):
     configure(f"{GAME}\nexperiment = experiment.replace({change})")
     assert train() == 2
     assert cause in capsys.readouterr().err
+
+
+def test_xdapo_judge_does_not_stand_in_for_a_missing_judger(capsys):
+    configure(GAME)
+    Path("cases.jsonl").write_text('{"gold": "1", "response": "Answer: 1"}')
+    assert run_command(["judge", "cases.jsonl", "--config", "tiny.py"]) == 2
+    assert "judger=None" in capsys.readouterr().err
 
 
 def test_a_real_gem_game_trains():
