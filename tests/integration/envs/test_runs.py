@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from episodes import save_tool_user
+from launcher import LAUNCH, TWO, launch
 from paths import HELPERS
 from project import AGENT, CONFIG, FATES, GAME, lines, train, weights
 
@@ -182,6 +183,16 @@ def test_the_official_client_trains_and_every_token_that_it_got_is_trained_once(
     assert all(max(turn.get("sequence", 0) for turn in s["conversation"]) == 2 for s in trained)
     assert all(sample["turns"] == 4 for sample in trained)
     assert not any(sample["error"] for sample in samples)
+
+
+def test_an_agent_goes_on_while_a_separate_trainer_steps_on_ray():
+    configure(AGENT)
+    with launch([*LAUNCH, TWO, "schedule=disaggregated", "overlong=none"]) as run:
+        assert run.finish() == 0, run.output
+    samples = checked_samples()
+    assert not any(sample["error"] for sample in samples)
+    used = sum(sample["parts"]["used"] for sample in samples if sample["fate"] == "trained")
+    assert lines("metrics.jsonl")[-1]["tokens/trained"] == used
 
 
 @pytest.mark.parametrize(
