@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from episodes import save_tool_user
-from launcher import LAUNCH, TWO, launch
+from launcher import LAUNCH, launch
 from paths import HELPERS
 from project import AGENT, CONFIG, FATES, GAME, lines, train, weights
 
@@ -187,7 +187,9 @@ def test_the_official_client_trains_and_every_token_that_it_got_is_trained_once(
 
 def test_an_agent_goes_on_while_a_separate_trainer_steps_on_ray():
     configure(AGENT)
-    with launch([*LAUNCH, TWO, "schedule=disaggregated", "overlong=none"]) as run:
+    with launch(
+        [*LAUNCH, "resources.workers_per_node=2", "schedule=disaggregated", "overlong=none"]
+    ) as run:
         assert run.finish() == 0, run.output
     samples = checked_samples()
     assert not any(sample["error"] for sample in samples)
