@@ -179,9 +179,9 @@ def test_the_chosen_set_has_the_list_and_one_that_is_cut_off_has_a_warning(made_
     expect(page.locator("#count")).to_have_text("5 of 5")
 
 
-@pytest.mark.parametrize("archive", sorted((TESTS / "run_folders").iterdir()), ids=lambda p: p.name)
-def test_a_folder_of_an_earlier_release_shows_whole(archive, tmp_path, show):
-    with tarfile.open(archive) as folders:
+@pytest.mark.parametrize("name", ["format-1", "format-2", "release-0cdb1cb", "format-3"])
+def test_a_folder_of_an_earlier_release_shows_whole(name, tmp_path, show):
+    with tarfile.open(TESTS / f"run_folders/{name}.tar.gz") as folders:
         folders.extractall(tmp_path, filter="data")
     page = show(run := tmp_path / "runs/tiny")
     count = len(lines("samples/step-000003.jsonl", run))
@@ -189,4 +189,6 @@ def test_a_folder_of_an_earlier_release_shows_whole(archive, tmp_path, show):
     expect(page.locator("#runs .summary")).to_contain_text("Training datadata.jsonl")
     expect(page.locator("#change")).to_contain_text("on 2 problems")
     page.locator("#grid .cell button").first.click()
-    expect(page.locator("#sample")).to_contain_text("weights of step 0")
+    expect(page.locator("#sample")).to_contain_text(
+        "Episode" if name == "format-3" else "weights of step 0"
+    )

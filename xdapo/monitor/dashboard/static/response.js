@@ -55,14 +55,15 @@ function sampleFacts(sample) {
 }
 
 function stretchesOf({ stretches }, search) {
-  if (stretches.every((part) => !part.text)) return quiet("The response is empty.");
   const label = ({ versions }) => versions.map(([version, tokens]) => `weights of step ${version}: ${tokens} tokens`).join(", ");
   const tint = (n) => (stretches.length > 1 ? `background: color-mix(in srgb, var(${colourVariable(n)}) 20%, transparent)` : "");
   const texts = marked(stretches.map((part) => part.text), search);
   const legend = stretches.map((part, n) => make("span", {}, stretches.length > 1 && swatch(n), label(part)));
   return [
     make("div", { className: "title" }, make("h3", {}, "Response"), make("span", { className: "legend" }, legend)),
-    make("pre", { className: "response" }, stretches.map((part, n) => make("span", { style: tint(n), title: label(part) }, texts[n]))),
+    stretches.every((part) => !part.text)
+      ? quiet("The response is empty.")
+      : make("pre", { className: "response" }, stretches.map((part, n) => make("span", { style: tint(n), title: label(part) }, texts[n]))),
   ];
 }
 
