@@ -285,9 +285,11 @@ class Rollout(TokenSequence):
 class Group:
     """The sibling rollouts of one draw of a problem."""
 
-    number: int  # counts the problems drawn, and is the engines' priority; below 0 in evaluation
+    number: int  # counts the problems' turns, and is the engines' priority; below 0 in evaluation
     problem: Problem
     rollouts: list[Rollout]
+    chance: float = 1.0  # that the problem had of being drawn in this turn, and not of resting
+    filter_result: FilterResult | None = None  # once the buffer has taken it back
 
     @property
     def tokens(self) -> int:
@@ -309,7 +311,8 @@ class Group:
 
     def reset(self) -> "Group":
         """Returns the same draw with nothing generated, to be made again with newer weights."""
-        return Group(self.number, self.problem, [rollout.unstarted() for rollout in self.rollouts])
+        rollouts = [rollout.unstarted() for rollout in self.rollouts]
+        return Group(self.number, self.problem, rollouts, self.chance)
 
 
 class GroupAdvantages(NamedTuple):

@@ -22,6 +22,7 @@ from tiny import make_model
 from transformers import AutoModelForCausalLM
 
 from xdapo.algo.advantages import compute_advantages
+from xdapo.algo.terms import advantage_terms
 from xdapo.config import Model
 from xdapo.kernels import selection
 from xdapo.model.lora import add_adapters
@@ -72,7 +73,13 @@ def run_case(case, rank, device, shared):
     settings = Model(kernels=case["kernels"])
     with _failing_checks() if rank == case["fails_on"] else nullcontext():
         worker = TrainWorker(
-            model, config.trainer, config.loss, case["dtype"], dims, model_config=settings
+            model,
+            config.trainer,
+            config.loss,
+            case["dtype"],
+            dims,
+            model_config=settings,
+            terms=advantage_terms(config),
         )
     masters, step, updates = worker.optimizer.masters, worker.optimizer.step, []
 
@@ -88,7 +95,7 @@ def run_case(case, rank, device, shared):
     batch = Batch.split(
         compute_advantages(case["groups"], config.loss), config.trainer.updates, case["lr"]
     )
-    assigner = RankAssigner(config, 32, worker.policy.packs_sequences, count // size)
+    assigner = RankAssigner(config, 32, worker.packs_sequences, count // size)
     per_rank = assigner.assign_to_ranks(batch)
     stats = [None] * count
     dist.all_gather_object(stats, worker.step(per_rank[rank // size], case["lr"]))
@@ -106,6 +113,11 @@ def run_case(case, rank, device, shared):
         ],
         "kernels": worker.policy.kernels.names,
         "held": sum(master.to_local().untyped_storage().nbytes() for master in masters),
+        "teacher_held": sum(
+            weight.to_local().untyped_storage().nbytes()
+            for policy in worker._frozen_models.values()
+            for weight in policy.parameters()
+        ),
         "weights": whole(masters),
         "exported": exported,
         "dtypes": {(p.requires_grad, p.dtype) for p in model.parameters()},

@@ -115,12 +115,16 @@ def reinforce(new, old, advantages):
     return -(advantages + 0.5) * new + (new - old).mean().square()
 
 
-def token_losses(now, before, frozen, advantage, reward, config):
+def token_losses(now, before, frozen, advantage, reward, config, taught=None, coef=0):
     (new, entropy, values, rollout_logprobs), (old, _, old_values, _) = now, before
     old = rollout_logprobs if config.old_logprobs == "engine" else old
     advantages = [advantage] * len(new)
     if config.critic:
         advantages = gae(old_values.tolist(), reward, config.critic)
+    returns = [value + a for value, a in zip(old_values, advantages, strict=True)]
+    if coef:
+        gaps = (taught[0] - old).tolist()
+        advantages = [a + coef * gap for a, gap in zip(advantages, gaps, strict=True)]
     losses = []
     for t, a in enumerate(advantages):
         if callable(config.type):
@@ -130,6 +134,8 @@ def token_losses(now, before, frozen, advantage, reward, config):
             loss = -max(1 - config.clip_low, min(1 + config.clip_high, ratio)) * a * new[t]
         else:
             log_ratio = (new - old).mean() if config.type == "gspo" else new[t] - old[t]
+            if config.type == "gspo" and coef:  # the paper's form for an advantage of each token
+                log_ratio = log_ratio.detach() + new[t] - new[t].detach()
             loss = clipped_loss(log_ratio, a, config)
         gap = (
             (old - rollout_logprobs).sum()
@@ -142,7 +148,7 @@ def token_losses(now, before, frozen, advantage, reward, config):
         if config.entropy_coef:
             loss = loss - config.entropy_coef * entropy[t]
         if config.critic:
-            loss = loss + config.critic.coef * (values[t] - (old_values[t] + a)) ** 2
+            loss = loss + config.critic.coef * (values[t] - returns[t]) ** 2
         losses.append(loss)
     return losses
 
@@ -158,6 +164,8 @@ def update_loss(
     heads=(None, None),
     batch=None,
     max_tokens=40,
+    teacher=None,
+    coef=0,
 ):
     """Returns the loss of an update on `groups`.
 
@@ -168,13 +176,19 @@ def update_loss(
     with torch.no_grad():
         olds = padded_scores(old_model, rows, heads[1])
         frozens = padded_scores(frozen, rows) if frozen else olds
+        taught = iter(padded_scores(teacher, rows) if teacher else olds)
     scores = zip(padded_scores(model, rows, heads[0]), olds, frozens, strict=True)
     responses = []
     for rollout in rollouts_of(groups):
         tokens = []
         for _ in range(1 + len(rollout.later_sequences)):
             tokens += token_losses(
-                *next(scores), advantages[rollout], rollout.verdict.reward, config
+                *next(scores),
+                advantages[rollout],
+                rollout.verdict.reward,
+                config,
+                next(taught),
+                coef,
             )
         if not (mask_cut_off and rollout.finish == "length"):
             responses.append(tokens)
@@ -188,7 +202,9 @@ def trained(*modules):
     return [p for module in modules if module for p in module.parameters() if p.requires_grad]
 
 
-def check_updates(start, groups, config, updates, metrics, tolerance=1e-5, frozen=None):
+def check_updates(
+    start, groups, config, updates, metrics, tolerance=1e-5, frozen=None, teacher=None
+):
     """Checks one step. `updates` are the trainer's weights and raw gradient at each update."""
     size = len(groups) // config.trainer.updates
     parts = [groups[n * size : (n + 1) * size] for n in range(config.trainer.updates)]
@@ -209,6 +225,8 @@ def check_updates(start, groups, config, updates, metrics, tolerance=1e-5, froze
             frozen=frozen,
             heads=(head, first_head),
             batch=groups,
+            teacher=teacher,
+            coef=config.teacher.coef if teacher else 0,
         )
         expected = gradient(model, loss, head)
         assert (ours - expected).norm() <= tolerance * expected.norm()

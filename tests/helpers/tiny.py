@@ -147,6 +147,18 @@ def save_model(folder, name="llama", dtype=torch.float32, eos_bias=1.3, **change
     return folder
 
 
+def make_teacher(name="mistral", **changes):
+    """Wider and deeper than the student, and with more padding in its vocabulary."""
+    larger = {"hidden_size": 64, "num_hidden_layers": 3, "vocab_size": VOCABULARY + 32}
+    return make_model(name, seed=1, **(larger | changes))
+
+
+def save_teacher(folder, name="mistral", **changes):
+    make_teacher(name, **changes).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def save_with_vision(folder, **changes):
     """Qwen3.5 as it is published: the text model inside a multimodal one."""
     text = AutoModelForCausalLM.from_pretrained(save_model(folder, "qwen3_5_recurrent", **changes))

@@ -9,13 +9,14 @@ from tiny import VOCABULARY, ids, make_group, make_rollout, own_logprobs
 
 from xdapo import config as c
 from xdapo.algo.advantages import compute_advantages
+from xdapo.algo.terms import advantage_terms
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
 from xdapo.trainer.worker import TrainWorker
 from xdapo.types import Batch, FinishReason, Generation, Prompt, Rollout, TokenSequence, Verdict
 
 
-def experiment(loss=None, overlong=None, **trainer):
+def experiment(loss=None, overlong=None, teacher=None, **trainer):
     return c.Experiment(
         name="test",
         steps=1,
@@ -23,6 +24,7 @@ def experiment(loss=None, overlong=None, **trainer):
         sampler=c.Sampler(max_tokens=40),
         loss=loss or c.PolicyLoss(),
         overlong=overlong,
+        teacher=teacher,
         trainer=c.Trainer(**trainer),
     )
 
@@ -92,11 +94,12 @@ def episodes(model, seed=0):
 
 
 def make_worker(model, config, dtype=torch.float32, **options):
-    return TrainWorker(model, config.trainer, config.loss, dtype, **options)
+    terms = advantage_terms(config)
+    return TrainWorker(model, config.trainer, config.loss, dtype, terms=terms, **options)
 
 
 def take_step(worker, config, groups, lr):
-    assigner = RankAssigner(config, hidden_size=32, packs_sequences=worker.policy.packs_sequences)
+    assigner = RankAssigner(config, hidden_size=32, packs_sequences=worker.packs_sequences)
     scored = Batch.split(compute_advantages(groups, config.loss), config.trainer.updates, lr)
     [microbatches] = assigner.assign_to_ranks(scored)
     return step_metrics([worker.step(microbatches, lr)])

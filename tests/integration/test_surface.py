@@ -8,6 +8,7 @@ import pytest
 from paths import TESTS
 from project import judge_with, lines, train
 from surface import documented_metrics, surface
+from tiny import save_teacher
 
 RELEASES = {p.stem: json.loads(p.read_text()) for p in TESTS.glob("releases/*")}
 ON_RAY = {"engine/restarts", "mismatch/load_abs_mean"}  # launcher.checked_steps reads them
@@ -34,6 +35,7 @@ def test_a_run_writes_exactly_the_documented_metrics(project):
     judge_with(verdict)
     Path("tiny.py").write_text(f"import xdapo\n{Path('tiny.py').read_text()}{talks}")
     options = ["loss.critic={}", "loss.kl_coef=0.1", "curriculum={}", "temperature_control={}"]
+    options += ["filter.rest=true", f"teacher.path={save_teacher('teacher')}"]
     assert train("steps=1", "evaluator.samples=2", "evaluator.temperature=1", *options) == 0
     written = set(lines("metrics.jsonl")[-1]) - {"step"}
     documented = {re.sub("/N$", f"/{n}", key) for key in documented_metrics() for n in (0, 1)}

@@ -29,6 +29,7 @@ class LossInputs:
     entropy: Tensor
     ref_logprobs: Tensor | None = None  # the reference model's, if there is a KL term
     value_errors: Tensor | None = None  # the critic's values less the returns
+    has_token_advantages: bool = False  # whether a term such as a teacher's was added to them
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class LossOutput:
     loss: Tensor  # a scalar: these tokens' part of the update's loss
     clipped: Tensor  # [tokens] of bool: a clip changed the token's loss
     capped: Tensor  # [tokens] of bool: its importance weight was truncated or masked
-    terms: dict[str, Tensor]  # [tokens] each: the KL and the value loss, before their coefficients
+    terms: dict[str, Tensor]  # [tokens] each: the KLs and the value loss, before coefficients
 
 
 def token_loss_weights(config: PolicyLoss, lengths: list[int], max_tokens: int) -> list[float]:
@@ -80,7 +81,10 @@ def _ppo_clip_loss(config: PolicyLoss, inputs: LossInputs) -> tuple[Tensor, Tens
     """Returns PPO's clipped loss for each token, and whether a clip changed it."""
     advantages, log_ratio = inputs.advantages, inputs.logprobs - inputs.old_logprobs
     if config.type == "gspo":
-        log_ratio = _reduce_per_response(torch.mean, log_ratio, inputs.lengths)
+        mean = _reduce_per_response(torch.mean, log_ratio, inputs.lengths)
+        # GSPO-token keeps the response's ratio, but gives each token a gradient of its own.
+        by_token = mean.detach() + (log_ratio - log_ratio.detach())
+        log_ratio = by_token if inputs.has_token_advantages else mean
     ratio = _clamped_exp(log_ratio)
     unclipped = -advantages * ratio
     loss = torch.maximum(

@@ -168,7 +168,7 @@ def encode_group(group: Group) -> Record:
             | ({"bonus": rollout.progress_bonus} if rollout.progress_bonus else {})
             for rollout in group.rollouts
         ],
-    }
+    } | ({"chance": group.chance} if group.chance < 1 else {})
 
 
 def decode_group(record: Record, problems: Mapping[str, Problem]) -> Group:
@@ -181,7 +181,7 @@ def decode_group(record: Record, problems: Mapping[str, Problem]) -> Group:
         rollout.progress_bonus = item.get("bonus", 0.0)
         apply_progress(rollout, item)
     problem = replace(known, **stored) if known else Problem(**stored)
-    return Group(record["number"], problem, rollouts)
+    return Group(record["number"], problem, rollouts, record.get("chance", 1.0))
 
 
 def _view(array: NDArray[Any], kind: str) -> memoryview:

@@ -53,6 +53,7 @@ def _gpu(text: str) -> Gpu:
 
 
 def _download(experiment: Experiment) -> None:
+    from xdapo.algo.terms import advantage_terms, frozen_models
     from xdapo.model.source import download
 
     data = experiment.data
@@ -61,3 +62,5 @@ def _download(experiment: Experiment) -> None:
         for source in filter(is_on_hub, sources):
             locate(source, held_out=held_out)
     download(experiment.model)
+    for config in frozen_models(advantage_terms(experiment)).values():
+        download(config.as_model())

@@ -12,6 +12,7 @@ from typing import Any
 from xdapo.api import load_config
 from xdapo.config import Experiment
 from xdapo.config.loading import load_experiment
+from xdapo.errors import InputError
 from xdapo.monitor.console import show_config
 
 
@@ -43,3 +44,13 @@ def until_the_reader_leaves() -> Iterator[None]:
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def stored_rows(folder: Path, pattern: str) -> Iterator[dict[str, Any]]:
+    """Yields the rows of the matching JSONL files, except a line that is still being written."""
+    for path in sorted(folder.glob(pattern)):
+        try:
+            with path.open("rb") as lines:
+                yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {path}: {error}") from None

@@ -1,19 +1,26 @@
 """print a source's problems as training reads them"""
 
+import json
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
+from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from xdapo.checkpoint.origin import find_origin
-from xdapo.cli.common import print_line, until_the_reader_leaves
+from xdapo.cli.common import print_line, stored_rows, until_the_reader_leaves
 from xdapo.config import Data, Source
 from xdapo.config.loading import load_experiment
 from xdapo.config.messages import explain
 from xdapo.data.problems import ReadOptions, read_problems
+from xdapo.data.resting import ATTEMPTS, PASS_RATE
+from xdapo.data.rows import WrittenFloat
 from xdapo.errors import InputError
+from xdapo.monitor.pass_rates import count_attempts
+from xdapo.types import Problem
 
 _FLAGS = {  # each is the field of `Source` with that name
     "question_column": "the column that holds the question; a.b is b within a",
@@ -36,6 +43,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         const=False,
         help="read rows that have no gold answer, for a judger of your own",
     )
+    parser.add_argument(
+        "--pass-rates",
+        type=Path,
+        metavar="RUN_DIR",
+        help="print the rows as data again, with each one's pass_rate and attempts in that run",
+    )
 
 
 def run(arguments: Namespace) -> None:
@@ -44,9 +57,12 @@ def run(arguments: Namespace) -> None:
     source, held_out = _source(arguments, data)
     options = ReadOptions()
     if experiment:
-        options = ReadOptions(experiment.has_episodes, find_origin(experiment).has_legacy_reading)
+        options = ReadOptions.of(experiment, find_origin(experiment).has_legacy_reading)
     with redirect_stdout(sys.stderr):  # what `data.prompt` prints is not a result
         problems = read_problems(source, data, held_out=held_out, options=options)
+    if arguments.pass_rates:
+        _print_with_pass_rates(problems, arguments.pass_rates.expanduser(), source)
+        return
     renderer = None
     if experiment:
         from xdapo.envs.agent_setup import build_renderer
@@ -60,6 +76,35 @@ def run(arguments: Namespace) -> None:
             rendered = {"prompt": renderer.render(problem)} if renderer and problem.question else {}
             row = {"id": problem.id, "messages": problem.messages, "answer": problem.answer}
             print_line(row | rendered)
+
+
+def _print_with_pass_rates(problems: list[Problem], run: Path, source: Source) -> None:
+    """Prints each problem's row, so that the next run reads the same problems from the output."""
+    counts = count_attempts(stored_rows(run, "samples/step-*.jsonl"))
+    if not counts:
+        raise InputError(f"{run} holds no training sample that was judged right or wrong")
+    if not any(problem.id in counts for problem in problems):
+        raise InputError(
+            f"{run} drew none of the problems of {source.name}. If it read them with settings of "
+            "its own, add --config"
+        )
+    with until_the_reader_leaves():
+        for problem in problems:
+            row = {**problem.parsed_columns, **problem.columns}
+            if attempts := counts.get(problem.id):
+                row |= {PASS_RATE: attempts.right / attempts.total, ATTEMPTS: attempts.total}
+            print(json.dumps(_with_exact_numbers(row), default=str))
+
+
+def _with_exact_numbers(value: Any) -> Any:
+    """Returns a value in which each number that a float would round is text."""
+    if isinstance(value, dict):
+        return {name: _with_exact_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_exact_numbers(item) for item in value]
+    if isinstance(value, WrittenFloat) and Decimal(repr(float(value))) != value.exact:
+        return str(value.exact)
+    return value
 
 
 def _source(arguments: Namespace, data: Data) -> tuple[Source, bool]:

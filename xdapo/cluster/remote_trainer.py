@@ -50,7 +50,7 @@ class RemoteTrainer:
         if self._sp_size > 1 and not report.packs_sequences:
             raise InputError(
                 "trainer.sequence_parallel needs the packed forward pass, which this model "
-                "cannot use"
+                f"{'or its teacher ' if self._experiment.teacher else ''}cannot use"
             )
         dp_size = len(ranks) // self._sp_size
         self._assigner = RankAssigner(

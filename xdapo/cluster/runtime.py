@@ -16,6 +16,7 @@ from pathlib import Path
 import ray
 import torch
 
+from xdapo.algo.terms import advantage_terms
 from xdapo.cluster.actor_handle import ActorHandle
 from xdapo.cluster.engine_actor import EngineActor
 from xdapo.cluster.remote_trainer import RemoteTrainer
@@ -30,6 +31,7 @@ from xdapo.engine.backend import EngineSetup
 from xdapo.engine.step_costs import fitted_costs
 from xdapo.errors import RunError
 from xdapo.model.description import describe_model
+from xdapo.model.source import ModelSource
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.types import Metrics
 from xdapo.utils.tasks import cancel_all
@@ -54,10 +56,12 @@ class RayRuntime:
         # Paths are made absolute, since actors have another working directory.
         self._logs = logs.absolute()
         self._shared_paths = [self._logs]  # every node must see them
-        self._model_config = experiment.model.replace(path=spec.model.path)
-        if (folder := Path(spec.model.adapter or spec.model.path)).is_dir():
-            self._shared_paths.append(folder.absolute())
-            self._model_config = experiment.model.replace(path=folder.absolute())
+        self._model_config = experiment.model.replace(path=self._share(spec.model))
+        sections = {
+            name: getattr(experiment, name).replace(path=self._share(model))
+            for name, model in spec.frozen_models.items()
+        }
+        self._terms = advantage_terms(experiment.replace(**sections)) if spec.trains else []
         if (fork := experiment.checkpoint.start_from) and Path(fork).expanduser().exists():
             self._shared_paths.append(Path(fork).expanduser().absolute())
         self._trainer_lock = asyncio.Lock()  # held by a step, or by an engine's replacement
@@ -66,6 +70,13 @@ class RayRuntime:
         self._seen_warnings: set[str] = set()
         self._health_monitors: list[asyncio.Task[None]] = []
         self._engines_lost: asyncio.Future[BaseException] = asyncio.Future()
+
+    def _share(self, model: ModelSource) -> str:
+        """Returns the path by which an actor finds a model, and notes a folder as shared."""
+        if not (folder := Path(model.adapter or model.path)).is_dir():
+            return model.path
+        self._shared_paths.append(folder.absolute())
+        return str(folder.absolute())
 
     async def start(self) -> None:
         resources = self._experiment.resources
@@ -108,6 +119,7 @@ class RayRuntime:
                     model=self._model_config,
                     trainer=experiment.trainer,
                     loss=experiment.loss,
+                    terms=self._terms,
                     seed=experiment.seed,
                     dtype=self._spec.hardware.dtype,
                     logs=self._logs,

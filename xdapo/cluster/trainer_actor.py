@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from xdapo.algo.terms import AdvantageTerm
 from xdapo.cluster.base_actor import BaseActor
 from xdapo.cluster.store import StoreAddress, open_store
 from xdapo.cluster.weight_transfer.channel import Channel
@@ -38,6 +39,7 @@ class RankSetup:
     model: Model
     trainer: Trainer
     loss: PolicyLoss
+    terms: list[AdvantageTerm]
     seed: int
     dtype: torch.dtype
     logs: Path
@@ -104,10 +106,11 @@ class TrainerActor(BaseActor):
             is_abandoned=self._note_progress_and_check_abandoned,
             model_config=setup.model,
             logs=setup.logs,
+            terms=setup.terms,
         )
         weights = named_weights(model).items()
         tensors = {name: (tuple(w.shape), sent_dtype(w, setup.dtype)) for name, w in weights}
-        return RankReport(self.worker.policy.packs_sequences, tensors)
+        return RankReport(self.worker.packs_sequences, tensors)
 
     async def step(self, packs_by_update: PacksByUpdate, lr: float) -> StepStats:
         return await self._compute(self.worker.step, packs_by_update, lr)

@@ -29,6 +29,7 @@ from xdapo.config.resources import Resources
 from xdapo.config.rollout import DynamicSampling, Overlong, Sampler
 from xdapo.config.schedule import Colocated, Disaggregated, Synchronous
 from xdapo.config.sizes import by_size
+from xdapo.config.teacher import Teacher
 from xdapo.config.trainer import Trainer
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "StyleJudger",
     "Synchronous",
     "TRLJudger",
+    "Teacher",
     "TemperatureControl",
     "Tools",
     "Trackers",

@@ -26,6 +26,7 @@ from xdapo.config.resources import Resources
 from xdapo.config.resuming import OnResume
 from xdapo.config.rollout import DynamicSampling, Overlong, Sampler
 from xdapo.config.schedule import Colocated, Disaggregated, Synchronous
+from xdapo.config.teacher import Teacher
 from xdapo.config.trainer import Trainer
 
 _MAX_RESPONSES = 2_000_000  # in flight; each takes a few kilobytes before its first token
@@ -89,12 +90,15 @@ class Experiment(Section):
 
     filter: DynamicSampling | None = DynamicSampling()
     """Which groups are trained on: `c.DynamicSampling`, or a function that says so. `None` trains
-    on all."""
+    on all, as does a run with a `teacher` and no judger."""
 
     judger: AnyJudger | None = MathJudger()
     """What gives each response its reward: a reward function, or one of the judgers of
-    docs/judging.md. It adds to the reward of a `c.Environment` or a `c.Agent`, and with those it
-    may be `None`."""
+    docs/judging.md. It adds to the reward of a `c.Environment` or a `c.Agent`, and with those or
+    a `teacher` it may be `None`."""
+
+    teacher: Annotated[Teacher | None, OnResume.REPLAYED] = None
+    """A `c.Teacher` distils another model into this one, alone or beside the rewards."""
 
     overlong: Annotated[Overlong | None, OnResume.REPLAYED] = None
     """A `c.Overlong` penalises long responses, or masks those cut off."""
@@ -160,6 +164,16 @@ class Experiment(Section):
         return isinstance(self.agent, EpisodeSection)
 
     @property
+    def has_rewards(self) -> bool:
+        """Whether a judger, an environment or an agent scores the responses."""
+        return self.judger is not None or self.has_episodes
+
+    @property
+    def trains_every_response(self) -> bool:
+        """Whether a response whose reward gives it no advantage can still have a gradient."""
+        return self.loss.needs_every_response or self.teacher is not None
+
+    @property
     def judging(self) -> JudgerSection:
         """The judger's settings, or with no judger those that leave an episode's reward alone."""
         return self.judger or NoJudger()
@@ -170,6 +184,11 @@ class Experiment(Section):
         if isinstance(self.agent, EpisodeSection) and self.agent.max_error_rate is not None:
             return self.agent.max_error_rate
         return self.judging.max_error_rate
+
+    @property
+    def rests(self) -> bool:
+        """Whether problems whose groups keep being filtered are drawn less often."""
+        return self.filter is not None and self.filter.rest
 
     @property
     def has_temperature(self) -> bool:
@@ -226,10 +245,39 @@ class Experiment(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_scoring(self) -> Self:
-        if self.judger is None and not self.has_episodes:
+    def _check_teacher_alone(self) -> Self:
+        """Turns the default filter off for a teacher with no judger, and refuses what needs one."""
+        is_alone = self.teacher is not None and self.judger is None
+        if self.sampler.samples == 1 and not is_alone:
             raise ValueError(
-                "with judger=None nothing gives a reward: that needs agent=c.Environment or c.Agent"
+                "sampler.samples must be at least 2, since a reward counts only against its "
+                "siblings'. One is enough with a teacher and judger=None"
+            )
+        if not is_alone:
+            return self
+        filter = self.filter
+        if filter and not (filter.keep or filter.rest or filter.metric != "correct"):
+            self.__dict__["filter"] = None  # the section is frozen to all but its own checks
+        if self.filter and self.sampler.samples == 1:
+            raise ValueError("a filter compares siblings, so sampler.samples must be at least 2")
+        needs_rewards = {
+            "filter": self.filter,
+            "loss.critic": self.loss.critic,
+            "temperature_control": self.temperature_control,
+            "progress_bonus": self.progress_bonus,
+            "overlong.buffer_tokens": self.overlong and self.overlong.buffer_tokens,
+        }
+        for name, value in needs_rewards.items():
+            if value and not self.has_rewards:
+                raise ValueError(f"{name} needs rewards, and with judger=None there are none")
+        return self
+
+    @model_validator(mode="after")
+    def _check_scoring(self) -> Self:
+        if not (self.has_rewards or self.teacher):
+            raise ValueError(
+                "with judger=None nothing gives a reward: that needs agent=c.Environment or "
+                "c.Agent, or a teacher"
             )
         self.judging.check_as_outermost()
         metric = self.filter.metric if self.filter else "correct"

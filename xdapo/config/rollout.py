@@ -24,9 +24,9 @@ class Sampler(Section):
     """The prompts in a step's batch. Each gives one group of responses. With `samples` and
     `schedule.oversample`, it may come to at most 2,000,000 responses at once."""
 
-    samples: Annotated[int, Field(ge=2, le=MAX_SAMPLES)] = 8
-    """The responses to each prompt. An advantage needs at least two to compare. The most is
-    16,384."""
+    samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 8
+    """The responses to each prompt. Rewards need at least two to compare, and a `teacher` with no
+    judger only one. The most is 16,384."""
 
     max_tokens: PositiveInt = 1024
     """The most tokens in a response, its stop token included."""
@@ -76,6 +76,10 @@ class DynamicSampling(Section):
     keep: Callable[..., Any] | None = None
     """A function that decides instead of `metric`. It gets a group's verdicts, and says whether to
     train on the group (docs/extending.md#a-filter)."""
+
+    rest: bool = False
+    """Draws a problem less often while its groups keep being filtered, which saves generation from
+    the second epoch on (docs/resting.md)."""
 
     max_batches: Annotated[PositiveInt, OnResume.FREE] = 30
     """A step gives up on filling its batch after this many batches' worth of groups."""

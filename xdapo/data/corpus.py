@@ -110,7 +110,7 @@ def read_sources(
 
     `ReadOptions` describes `is_legacy`.
     """
-    options = ReadOptions(experiment.has_episodes, is_legacy)
+    options = ReadOptions.of(experiment, is_legacy)
     data, eval_sources = experiment.data, evaluation_sources(experiment)
     if data.eval and not experiment.evaluator:
         log.warning("the evaluator is off, so %s is not used", _names(data.sources("eval")))

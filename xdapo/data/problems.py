@@ -6,10 +6,10 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from unicodedata import normalize
 
-from xdapo.config import Data, Source
+from xdapo.config import Data, Experiment, Source
 from xdapo.config.in_memory import InMemoryData
 from xdapo.data.demo import demo_rows
 from xdapo.data.files import naming_file_in_errors, read_rows, suffix
@@ -38,6 +38,11 @@ class ReadOptions(NamedTuple):
 
     are_episodes: bool = False  # rows need no question or answer, and are never merged
     is_legacy: bool = False  # a stored run keeps the misreadings of the release that began it
+    needs_answers: bool = True  # False where no judger would read them
+
+    @classmethod
+    def of(cls, experiment: Experiment, is_legacy: bool) -> Self:
+        return cls(experiment.has_episodes, is_legacy, experiment.has_rewards)
 
 
 @dataclass
@@ -104,6 +109,7 @@ def read_source(
     """
     loaded = LoadedSource(source, options or ReadOptions())
     merges = config.dedupe and not loaded.options.are_episodes
+    compares_answers = loaded.options.needs_answers
     counts, first_conflict = loaded.counts, ""
     copies = Counter() if copies is None else copies
     problems: dict[str, Problem] = {}
@@ -118,7 +124,7 @@ def read_source(
             loaded.questions[problem_id] = Problem("", row.messages, "").question
             if row.is_goldless:
                 loaded.goldless.add(problem_id)
-        elif not same_gold(problems[problem_id].answer, row.answer):
+        elif compares_answers and not same_gold(problems[problem_id].answer, row.answer):
             loaded.disputed.add(problem_id)
             first_conflict = first_conflict or place
     loaded.problems = list(problems.values())
@@ -152,7 +158,11 @@ def _parsed_rows(
 ) -> Iterator[tuple[str, ParsedRow]]:
     """Yields the place and the content of each row that has a question and an answer."""
     source, counts = loaded.source, loaded.counts
-    parser, checks = RowParser(source, *loaded.options), RowChecks(source, *loaded.options)
+    are_episodes, is_legacy, needs_answers = loaded.options
+    if not needs_answers and source.require_answer is None:
+        source = source.replace(require_answer=False)
+    parser = RowParser(source, are_episodes, is_legacy)
+    checks = RowChecks(source, are_episodes, is_legacy)
     files = _files(source, parser, held_out, with_repeats=bool(source.prompt) or not merges)
     for name, rows in files:
         of_file = "" if name == str(source.path) else f" of {name}"
@@ -166,7 +176,10 @@ def _parsed_rows(
                 total += 1
                 place = f"row {number}{of_file}"
                 try:
-                    checks.check(row, parsed := parser.parse(row), place)
+                    parsed = parser.parse(row)
+                    if not (needs_answers or source.prompt):
+                        parsed = _without_final_reply(parsed)
+                    checks.check(row, parsed, place)
                 except (NoQuestionError, NoAnswerError) as error:
                     empty.add(number, row, error)
                 except RowError as error:
@@ -177,6 +190,12 @@ def _parsed_rows(
         counts.files, counts.rows = counts.files + bool(total), counts.rows + total
     loaded.columns = list(parser.used)
     checks.warn()
+
+
+def _without_final_reply(row: ParsedRow) -> ParsedRow:
+    """Leaves out the reply that ends a row of chat data, since the model is to write its own."""
+    has_reply = len(row.messages) > 1 and row.messages[-1]["role"] == "assistant"
+    return row._replace(messages=row.messages[:-1]) if has_reply else row
 
 
 class _EmptyRows:

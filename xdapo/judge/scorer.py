@@ -53,7 +53,7 @@ class Scorer:
 
     def __init__(
         self,
-        judger: Judger | None,  # None: an environment or an agent gives the whole reward
+        judger: Judger | None,  # None: an episode gives the whole reward, or there is none
         config: JudgerSection,
         decoder: Decoder,
         *,
@@ -113,8 +113,7 @@ class Scorer:
         """Judges the rollouts in one call, and sets all of their results at once."""
         if not self._judger:
             for rollout in rollouts:
-                assert rollout.outcome
-                rollout.verdict = self._shaped(rollout.outcome, rollout)
+                rollout.verdict = self._shaped(rollout.outcome or Verdict(0.0), rollout)
             return
         read = [rollout for rollout in rollouts if not self._is_cut_off(rollout)]
         responses = [await self._response(problem, rollout, version) for rollout in read]

@@ -25,6 +25,9 @@ from xdapo.model.paged_attention import DecodeAttention, paged_attention
 _IN_TRITON = {"head", "paged_attention"}
 _NOT_FUSED = {"cpu_layers"}
 
+# Where flash attention has failed for one model, a later one's check must not turn it on again.
+flash_failed: set[tuple[str, torch.dtype]] = set()
+
 log = logging.getLogger(__name__)
 
 
@@ -149,10 +152,10 @@ def enable_flash_attention(
         checks.append(_check_flash_attention_3(shapes, device, dtype))
     if not (checks and checks[0].ok):
         checks.append(_run_check("flash_attention", shapes, device, dtype))
-    if checks[-1].ok:
-        attention.flash_enabled.add((device.type, dtype))
-    else:
-        attention.flash_enabled.discard((device.type, dtype))
+    if not checks[-1].ok:
+        flash_failed.add((device.type, dtype))
+    attention.flash_enabled.add((device.type, dtype))
+    attention.flash_enabled.difference_update(flash_failed)
     return checks
 
 

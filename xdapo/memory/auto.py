@@ -22,6 +22,7 @@ AUTOMATIC_FIELDS = (
     "schedule.trainers",
     "trainer.offload_optimizer",
     "trainer.checkpointed_layers",
+    "teacher.offload",
 )
 ASSUMED_GPU_GB = 80  # for vLLM's sizes, on a launcher that cannot see the run's GPUs
 
@@ -44,6 +45,7 @@ def resolve_settings(experiment: Experiment, inputs: MemoryInputs) -> Experiment
         experiment = _choose_tensor_parallel(experiment, with_gpu)
     experiment = _choose_trainers(experiment, inputs)
     experiment = _choose_offload(experiment, inputs)
+    experiment = _choose_frozen_offload(experiment, inputs)
     if auto_fraction and isinstance(engine, VLLM):
         experiment = _lower_fraction(experiment, with_gpu)
         if auto_tensor_parallel and not isinstance(experiment.schedule, Disaggregated):
@@ -123,21 +125,32 @@ def _choose_offload(experiment: Experiment, inputs: MemoryInputs) -> Experiment:
     """Offloads Adam's moments if the run would not fit otherwise, or may not on unknown GPUs."""
     if not (_is_offload_automatic(experiment) and inputs.trains):
         return experiment
+    return _replace_in(experiment, "trainer", offload_optimizer=_lacks_room(experiment, inputs))
+
+
+def _choose_frozen_offload(experiment: Experiment, inputs: MemoryInputs) -> Experiment:
+    """Offloads a teacher if there is still no room. It costs more: a transfer for every pack."""
+    for name in inputs.frozen_shapes:
+        if getattr(experiment, name).offload is None and not experiment.trainer.offload:
+            experiment = _replace_in(experiment, name, offload=_lacks_room(experiment, inputs))
+    return experiment
+
+
+def _lacks_room(experiment: Experiment, inputs: MemoryInputs) -> bool:
     placement = place(experiment, inputs.gpus)
-    if inputs.gpu:
-        estimate = estimate_memory(experiment, inputs)
-        peak = estimate.peak if placement.is_colocated else estimate.training_total
-        is_needed = peak > inputs.gpu.usable
-    else:
-        is_needed = placement.on_ray and placement.is_colocated
-    return _replace_in(experiment, "trainer", offload_optimizer=is_needed)
+    if not inputs.gpu:
+        return placement.on_ray and placement.is_colocated
+    estimate = estimate_memory(experiment, inputs)
+    peak = estimate.peak if placement.is_colocated else estimate.training_total
+    return peak > inputs.gpu.usable
 
 
 def _lower_fraction(experiment: Experiment, inputs: MemoryInputs) -> Experiment:
     """Lowers vLLM's memory fraction, to leave room for what the trainer holds between steps."""
     assert inputs.gpu
     parts = estimate_memory(experiment, inputs).generating
-    room = inputs.gpu.usable - parts.get("trainer_at_rest", 0) - parts.get("trainer_probe", 0)
+    held = ("trainer_at_rest", "trainer_probe", "teacher_weights")
+    room = inputs.gpu.usable - sum(parts.get(name, 0) for name in held)
     fraction = math.floor(100 * room / inputs.gpu.total) / 100
     fraction = min(max(fraction, 0.01), _MAX_ENGINE_FRACTION)
     return _replace_in(experiment, "engine", memory_fraction=fraction)

@@ -1,7 +1,8 @@
 """Estimates the memory of a run's devices while they train and while they generate."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import psutil
 import torch
@@ -10,7 +11,7 @@ from xdapo.config import VLLM, Experiment
 from xdapo.engine.vllm.backend import step_tokens
 from xdapo.kernels.selection import wants_fusion
 from xdapo.memory.shape import ModelShape
-from xdapo.memory.trainer import Parts, TrainerMemory
+from xdapo.memory.trainer import FrozenShape, Parts, TrainerMemory
 from xdapo.resources.gpu import GB, Gpu
 from xdapo.resources.placement import Placement, place
 
@@ -29,6 +30,7 @@ class MemoryInputs:
     gpu: Gpu | None  # None on a CPU, and on a launcher that cannot see the run's GPUs
     gpus: int  # what resources.workers_per_node=all means
     trains: bool = True  # False for an evaluation
+    frozen_shapes: Mapping[str, ModelShape] = field(default_factory=dict)  # by config section
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,7 @@ def estimate_memory(experiment: Experiment, inputs: MemoryInputs) -> MemoryEstim
     is_vllm = isinstance(engine, VLLM)
     trainer = _trainer_memory(experiment, inputs, placement)
     at_rest = {"trainer_at_rest": trainer.at_rest(has_moments=inputs.trains)}
+    at_rest |= trainer.frozen_at_rest()
     if placement.on_ray:
         at_rest["trainer_probe"] = trainer.probe()
     training = trainer.training() if inputs.trains else dict(at_rest)
@@ -145,6 +148,11 @@ def _trainer_memory(
         fsdp_ranks=placement.trainers if placement.on_ray else None,
         lora=experiment.model.lora,
         pack_tokens=min(trainer.pack_tokens, update_tokens),  # a small batch never fills a pack
+        frozen=tuple(
+            # On a CPU, offloading saves nothing.
+            FrozenShape(shape, inputs.on_gpu and getattr(experiment, name).is_offloaded(trainer))
+            for name, shape in inputs.frozen_shapes.items()
+        ),
     )
 
 

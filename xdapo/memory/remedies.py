@@ -80,6 +80,7 @@ def _candidates(requested: Experiment, inputs: MemoryInputs) -> list[Options]:
     candidates = [
         engine,
         ["trainer.offload_optimizer=true"],
+        *([f"{name}.offload=true"] for name in inputs.frozen_shapes),
         ["trainer.activation_checkpointing=true", "trainer.checkpointed_layers=none"],
         ["loss.mode=chunk", "loss.mode=chunk loss.chunk_tokens=512"],
         ["model.kernels=auto"],

@@ -1,6 +1,7 @@
 """Estimates the live tensors of one trainer rank, by arithmetic on the model's shape."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +16,13 @@ FUSED_MODEL_TYPES = frozenset({"llama", "mistral", "mixtral", "qwen2", "qwen3", 
 
 _FP32 = 4  # bytes
 _MOMENTS = 2 * _FP32
+
+
+class FrozenShape(NamedTuple):
+    """Describes a frozen model, such as a teacher, that runs on the trainer's devices."""
+
+    shape: ModelShape
+    is_offloaded: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +41,13 @@ class TrainerMemory:
     fsdp_ranks: int | None = None  # None is one device without FSDP
     lora: LoRA | None = None
     pack_tokens: int | None = None  # if no pack reaches trainer.pack_tokens
+    frozen: tuple[FrozenShape, ...] = ()
 
     def training(self) -> Parts:
         """Returns what the device holds at the peak of a step."""
         itemsize, shape = self.dtype.itemsize, self.shape
         gradients = 0.0 if self.trainer.offload else _FP32 * self._local_parameters
-        state = {"weights_and_optimizer": self.at_rest() + gradients}
+        state = {"weights_and_optimizer": self.at_rest() + gradients, **self.frozen_at_rest()}
         backward = {**state, "activations": self._activations(), "logits": self._head()}
         idle = {**state, "activations": 0.0, "logits": 0.0}
         peaks = [backward]
@@ -53,6 +62,7 @@ class TrainerMemory:
         if self.trainer.offload_optimizer:
             streamed = _MOMENTS * min(self._local_parameters, SLICE_ELEMENTS)
             peaks.append({**idle, "streamed_moments": streamed})
+        peaks += [state | self._scoring(model) for model in self.frozen]
         return max(peaks, key=lambda parts: sum(parts.values()))
 
     def at_rest(self, has_moments: bool = True) -> float:
@@ -68,6 +78,32 @@ class TrainerMemory:
                 per_parameter += _MOMENTS
         return per_parameter * self._local_parameters + self._frozen_bytes
 
+    def frozen_at_rest(self) -> Parts:
+        """Returns the part that the frozen models hold on the device at all times, if any."""
+        if not self.frozen:
+            return {}
+        return {"teacher_weights": sum(map(self._resident_bytes, self.frozen))}
+
+    def _resident_bytes(self, model: FrozenShape) -> float:
+        if not model.is_offloaded:
+            return self._shard_bytes(model.shape)
+        return 0.0 if self.fsdp_ranks else model.shape.root_parameters * self.dtype.itemsize
+
+    def _shard_bytes(self, shape: ModelShape) -> float:
+        """Returns this rank's bytes of a model that is held in the compute dtype."""
+        return shape.parameters * self.dtype.itemsize / (self.fsdp_ranks or 1)
+
+    def _scoring(self, model: FrozenShape) -> Parts:
+        """Returns what a frozen model takes to score a pack: about what one layer would save."""
+        its, itemsize = replace(self, shape=model.shape), self.dtype.itemsize
+        fetched = model.shape.layer_parameters * itemsize if model.is_offloaded else 0
+        elements = its._saved_by_layer() + model.shape.hidden
+        return {
+            "activations": self._local_tokens * elements * itemsize,
+            "logits": its._logits(),
+            "gathered_weights": its.probe() or fetched,
+        }
+
     def probe(self) -> float:
         """Returns what FSDP gathers to score a few tokens, as it does after each weight sync."""
         if not self.fsdp_ranks:
@@ -77,7 +113,15 @@ class TrainerMemory:
         return float((root + 2 * layer + max(root, layer)) * self.dtype.itemsize)
 
     def host(self) -> float:
-        """Returns the host memory of rank 0, which loads and exports the whole model in fp32."""
+        """Returns the host memory of rank 0, which loads each model whole, one after another."""
+        offloaded = sum(self._shard_bytes(m.shape) for m in self.frozen if m.is_offloaded)
+        loaded = max((m.shape.parameters * self.dtype.itemsize for m in self.frozen), default=0)
+        own = self._own_host()
+        kept = own if self.trainer.offload else 0  # while a frozen model loads
+        return max(own + offloaded, kept + loaded + (offloaded if self.fsdp_ranks else 0))
+
+    def _own_host(self) -> float:
+        """Returns what the trained model takes on the host, which loads and exports it in fp32."""
         model, local = float(_FP32 * self.shape.parameters), self._local_parameters
         if not self.trainer.offload:
             return model + (_MOMENTS * local if self.trainer.offload_optimizer else 0)
@@ -96,7 +140,7 @@ class TrainerMemory:
         """Returns the bytes of LoRA's base model, or of the KL reference."""
         if not (self.lora or self.loss.kl_coef):
             return 0.0
-        return self.shape.parameters * self.dtype.itemsize / (self.fsdp_ranks or 1)
+        return self._shard_bytes(self.shape)
 
     @property
     def _local_tokens(self) -> float:
@@ -128,11 +172,16 @@ class TrainerMemory:
 
     def _head(self) -> float:
         """Returns the bytes of the LM head's logits and gradients."""
-        shape, itemsize, rows = self.shape, self.dtype.itemsize, self._local_tokens
+        shape = self.shape
+        gradients: float = 0 if self.lora else shape.vocabulary * shape.hidden * self.dtype.itemsize
+        if self.fused and self.loss.mode == "chunk":
+            gradients += self._local_tokens * shape.hidden * _FP32
+        return self._logits() + gradients
+
+    def _logits(self) -> float:
+        rows = self._local_tokens
         if self.loss.mode == "chunk":
             rows = min(rows, self.loss.chunk_tokens)
-        weight_gradient = 0 if self.lora else shape.vocabulary * shape.hidden * itemsize
-        if self.fused and self.loss.mode == "chunk":
-            hidden_gradient = self._local_tokens * shape.hidden * _FP32
-            return rows * shape.vocabulary * itemsize + hidden_gradient + weight_gradient
-        return 3 * rows * shape.vocabulary * _FP32 + weight_gradient  # logits, softmax, gradient
+            if self.fused:
+                return rows * self.shape.vocabulary * self.dtype.itemsize
+        return 3 * rows * self.shape.vocabulary * _FP32  # logits, softmax, gradient

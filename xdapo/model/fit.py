@@ -35,6 +35,17 @@ def check_model_fits(experiment: Experiment, model: ModelSource, device: torch.d
         _check_int8(model, device)
 
 
+def check_frozen_model_fits(experiment: Experiment, name: str, model: ModelSource) -> None:
+    """Refuses a sequence parallelism that does not suit a teacher."""
+    size = experiment.trainer.sequence_parallel
+    if (heads := getattr(model.config.get_text_config(), "num_attention_heads", 1)) % size:
+        raise InputError(
+            f"trainer.sequence_parallel ({size}) must divide the {name}'s {heads} attention heads"
+        )
+    if model.is_recurrent and size > 1:
+        raise InputError(f"trainer.sequence_parallel cannot split the {name}'s recurrent layers")
+
+
 def _check_int8(model: ModelSource, device: torch.device) -> None:
     skeleton = model.skeleton()
     layers = inner_linear_layers(skeleton)

@@ -57,6 +57,8 @@ _STEP_FIGURES = (
     ("rollout/mean_tokens", "length {:.0f}"),
     ("rollout/groups_kept", "kept {:.0f}"),
     ("rollout/groups_judged", "of {:.0f}"),
+    ("rollout/rested", "rested {:.0f}"),
+    ("train/teacher_kl", "teacher KL {:.3g}"),
     ("train/entropy", "entropy {:.2f}"),
     ("train/grad_norm", "grad {:.2g}"),
     ("staleness/max", "age {:.0f}"),

@@ -61,9 +61,10 @@ def _check_responses(steps: Rows, settings: Settings) -> Findings:
     recent = steps[-_RECENT_STEPS:]
     if (fraction := _mean(recent, "rollout/cut_off")) > _MAX_CUT_OFF:
         has_penalty = settings.get("overlong.buffer_tokens")
+        may_penalise = "teacher.path" not in settings or _values(recent, "rollout/reward")
         remedies = {
             "raise sampler.max_tokens": True,
-            "set overlong.buffer_tokens to teach shorter ones": not has_penalty,
+            "set overlong.buffer_tokens to teach shorter ones": may_penalise and not has_penalty,
             "raise overlong.penalty to teach shorter ones": has_penalty,
         }
         yield "cut_off", f"{fraction:.0%} of responses are cut off at the limit", remedies
@@ -119,11 +120,13 @@ def _check_waste(steps: Rows, settings: Settings) -> Findings:
         by_verdict = settings.get("filter.metric") in ("correct", "reward")
         by_verdict &= has_accuracy(recent, "rollout/")
         has_keep_function = settings.get("filter.keep")
+        is_resting = settings.get("filter.rest")
         remedies = {
             "let filter.keep accept more": has_keep_function,
             f"use {other} problems in data.train": by_verdict and not has_keep_function,
             "choose a filter.metric that varies more": not by_verdict and not has_keep_function,
             "raise sampler.samples": True,
+            "set filter.rest=true, which saves from the second epoch on": not is_resting,
         }
         yield "filtered", f"{fraction:.0%} of groups are filtered out as alike", remedies
     before = steps[-_RECENT_STEPS - 1] if len(steps) > _RECENT_STEPS else {}

@@ -5,7 +5,7 @@ import json
 from xdapo.checkpoint.folder import RunFolder
 
 
-def why_no_update(folder: RunFolder) -> str:
+def why_no_update(folder: RunFolder, has_teacher: bool) -> str:
     """Returns the cause of a run in which no update had a gradient."""
     # An update that is skipped because all of it is masked out has no packs.
     if any(row.get("train/skipped_updates") and row["train/packs"] for row in folder.rows):
@@ -15,6 +15,8 @@ def why_no_update(folder: RunFolder) -> str:
             f"no group had two different rewards, and the judger failed on {count} responses, "
             f"first with {_first_error(folder)}"
         )
+    if has_teacher:
+        return "the teacher gave the model's own log-probs, or every response was masked out"
     return (
         "in every group the responses had equal rewards or were masked out. The saved samples "
         "show them"

@@ -28,7 +28,7 @@ def evaluate_model(experiment: Experiment, logs: Path) -> Evaluation:
     checkpoint = open_start_checkpoint(experiment)
     spec, task = prepare(experiment, trains=False)
     if spec.hardware.device.type == "cuda":
-        check_fits_memory(experiment, spec, may_refuse=True, trains=False)
+        check_fits_memory(experiment, spec, may_refuse=True)
     with join_cluster(spec):
         return run_blocking(_evaluate(spec, task, checkpoint, logs))
 

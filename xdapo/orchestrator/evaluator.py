@@ -64,6 +64,7 @@ class Evaluator:
         self._config = experiment.evaluator
         self._sets = experiment.eval_sets
         self._seed = experiment.seed
+        self._has_rewards = experiment.has_rewards
         self._problems = problems
         self._build_runner = build_runner
         self._sample_formatter = sample_formatter
@@ -88,6 +89,8 @@ class Evaluator:
         for name, set_groups in groups.items():
             rows = await asyncio.to_thread(self._rows, name, set_groups)
             by_set[name] = score(set_groups) | await self._custom_metrics(rows)
+            if not self._has_rewards:  # so no step is the best, either
+                by_set[name]["reward"] = None
             samples += rows
         return Evaluation(by_set, samples, has_names=bool(self._config.sets))
 

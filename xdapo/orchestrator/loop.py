@@ -26,7 +26,7 @@ from xdapo.orchestrator.buffer.filtering import diagnose
 from xdapo.orchestrator.buffer.replay import ReplayBuffer
 from xdapo.orchestrator.checkpoint_manager import CheckpointManager
 from xdapo.orchestrator.hooks import Hooks
-from xdapo.orchestrator.metrics import StepTimer, buffer_metrics
+from xdapo.orchestrator.metrics import StepTimer, buffer_metrics, resting_metrics
 from xdapo.orchestrator.producer import Producer
 from xdapo.orchestrator.runtime import Runtime, open_runtime, supervise
 from xdapo.orchestrator.setup import PreparedRun
@@ -198,6 +198,10 @@ class Orchestrator:
         judged = [rollout for group in record.judged for rollout in group.rollouts]
         if self._experiment.agent and judged:
             metrics["rollout/mean_turns"] = fmean(rollout.num_turns for rollout in judged)
+        if not self._experiment.has_rewards:
+            metrics["rollout/reward"] = None
+        if self._experiment.rests:
+            metrics |= resting_metrics(record)
         tokens = {f"tokens/{name}": count for name, count in self._buffer.totals().items()}
         row = {"step": self.step, **buffer_metrics(record, self.step - 1), **metrics, **tokens}
         row["time/wall_s"] = self._hooks.wall_s
@@ -217,7 +221,8 @@ class Orchestrator:
             cause = diagnose(record.outcomes, self._experiment.sampler.prompts, record.judged)
             raise RunError(f"the data ended before the first update, with {cause}")
         if not await self._runtime.trainer.has_learnt():
-            raise RunError(f"the run made no update: {why_no_update(self._folder)}")
+            cause = why_no_update(self._folder, has_teacher=bool(self._experiment.teacher))
+            raise RunError(f"the run made no update: {cause}")
         log.info("done: the model is in %s", await self._hooks.on_finish(self.step, record.settled))
 
     async def _shut_down(self, error: BaseException | None) -> None:

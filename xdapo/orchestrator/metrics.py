@@ -16,35 +16,58 @@ def _mean(values: Iterable[float]) -> float | None:
     return fmean(values) if values else None
 
 
+def _weighted_mean(values: Iterable[tuple[float, float]]) -> float | None:
+    """Returns the mean of (value, weight) pairs, or None if there are none."""
+    pairs = list(values)
+    return fmean(*zip(*pairs, strict=True)) if pairs else None
+
+
+def _weighted_rollouts(groups: list[Group]) -> list[tuple[Rollout, float]]:
+    """Returns each rollout with the inverse chance of its draw, so that resting biases no mean."""
+    return [(rollout, 1 / group.chance) for group in groups for rollout in group.rollouts]
+
+
 def response_metrics(groups: list[Group]) -> Metrics:
     """Returns the means over the groups' responses, which training and evaluation both report."""
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
-    verdicts = [rollout.verdict for rollout in rollouts if rollout.verdict]
-    marks = [verdict.correct for verdict in verdicts if verdict.correct is not None]
-    if marks and all(rollout.outcome for rollout in rollouts if rollout.verdict):
-        marks = [bool(verdict.correct) for verdict in verdicts]  # a game may mark only its wins
+    rollouts = _weighted_rollouts(groups)
+    verdicts = [(rollout.verdict, weight) for rollout, weight in rollouts if rollout.verdict]
+    marks = [(v.correct, weight) for v, weight in verdicts if v.correct is not None]
+    if marks and all(rollout.outcome for rollout, _ in rollouts if rollout.verdict):
+        marks = [(bool(v.correct), weight) for v, weight in verdicts]  # a game may mark only wins
     return {
-        "accuracy": _mean(marks) if len(marks) == len(verdicts) else None,
-        "reward": _mean(verdict.reward for verdict in verdicts),
-        "mean_tokens": _mean(rollout.length for rollout in rollouts),
-        "cut_off": _mean(rollout.finish is FinishReason.LENGTH for rollout in rollouts),
-        "no_answer": _mean(verdict.answer == "" for verdict in verdicts),
+        "accuracy": _weighted_mean(marks) if len(marks) == len(verdicts) else None,
+        "reward": _weighted_mean((v.reward, weight) for v, weight in verdicts),
+        "mean_tokens": _weighted_mean((r.length, weight) for r, weight in rollouts),
+        "cut_off": _weighted_mean((r.finish is FinishReason.LENGTH, w) for r, w in rollouts),
+        "no_answer": _weighted_mean((v.answer == "", weight) for v, weight in verdicts),
         "judger_errors": len(rollouts) - len(verdicts),
     }
 
 
-def _part_means(groups: list[Group]) -> dict[str, float]:
+def _part_means(groups: list[Group]) -> Metrics:
     """Returns each reward part's mean, over the responses that have that part."""
-    verdicts = [verdict for group in groups for _, verdict in group.verdicts()]
+    verdicts = [(r.verdict, weight) for r, weight in _weighted_rollouts(groups) if r.verdict]
     values = defaultdict(list)
-    for verdict in verdicts:
+    for verdict, weight in verdicts:
         for name, value in verdict.parts.items():
-            values[name].append(value)
+            values[name].append((value, weight))
     # A verdict leaves out the scorer's own parts where they are zero.
-    return {
-        name: sum(part) / len(verdicts if name in ("overlong", "progress") else part)
-        for name, part in sorted(values.items())
-    }
+    for name in values.keys() & {"overlong", "progress"}:
+        values[name] = [(verdict.parts.get(name, 0.0), weight) for verdict, weight in verdicts]
+    return {name: _weighted_mean(part) for name, part in sorted(values.items())}
+
+
+def resting_metrics(record: StepRecord) -> Metrics:
+    """Returns the turns that rested, and an estimate of the generated tokens that this saved.
+
+    A group that was drawn with chance p stands for 1 / p groups of a run without resting.
+    """
+    judged, saving = record.judged, None
+    kept = [group for group in judged if group.filter_result is FilterResult.KEPT]
+    if kept and (tokens := sum(group.tokens for group in judged)):
+        without = sum(g.tokens / g.chance for g in judged) / sum(1 / g.chance for g in kept)
+        saving = without / (tokens / len(kept))
+    return {"rollout/rested": record.rested, "rollout/rest_saving": saving}
 
 
 def buffer_metrics(record: StepRecord, version: int) -> Metrics:

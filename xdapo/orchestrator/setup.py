@@ -4,6 +4,7 @@ import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from xdapo.algo.terms import advantage_terms, frozen_models
 from xdapo.checkpoint.folder import RunFolder
 from xdapo.checkpoint.origin import Origin, find_origin
 from xdapo.checkpoint.resume_point import ResumePoint, prepare_resume, saved_steps
@@ -12,13 +13,15 @@ from xdapo.config import VLLM, Experiment
 from xdapo.data.adaptive.curriculum import stated_difficulties
 from xdapo.data.chat_template import exported_chat_template
 from xdapo.data.corpus import read_sources
+from xdapo.data.resting import report_pass_rates
 from xdapo.errors import InputError
 from xdapo.memory.auto import ASSUMED_GPU_GB, chosen_settings, resolve_settings
 from xdapo.memory.estimate import MemoryInputs, estimate_memory
 from xdapo.memory.limits import check_memory
 from xdapo.memory.shape import ModelShape
-from xdapo.model.fit import check_model_fits
+from xdapo.model.fit import check_frozen_model_fits, check_model_fits
 from xdapo.model.source import find_model
+from xdapo.model.teacher import find_teacher
 from xdapo.monitor.trackers import check_trackers
 from xdapo.orchestrator.first_day import find_first_day
 from xdapo.orchestrator.runtime import join_cluster
@@ -61,7 +64,7 @@ def open_run(experiment: Experiment, accept_changes: bool, replay: bool) -> Prep
             experiment,
             Settings(experiment, task.corpus.digest, task.corpus.train),
             replace(origin, time=task.now),
-            total_draws=task.build_sampler().remaining if experiment.epochs else None,
+            total_draws=task.build_sampler().total_turns,
             accept_changes=accept_changes,
             replay=replay,
         )
@@ -95,19 +98,24 @@ def prepare(
     if now is None and origin.run:
         now = find_first_day(origin.run, experiment, model)
     task = TaskSetup(experiment, model, sources, now, origin.has_legacy_reading)
+    frozen = {}
     if trains:
+        stop_ids = task.decoder.stop_ids
+        for name, config in frozen_models(advantage_terms(experiment)).items():
+            frozen[name] = find_teacher(name, config, model, task.max_length, stop_ids, not gpu)
+            check_frozen_model_fits(experiment, name, frozen[name])
         _log_training_notices(experiment, task)
     placement = place(experiment, hardware.gpus)
-    spec = RuntimeSpec(experiment, model, hardware, placement, task.max_length)
+    spec = RuntimeSpec(experiment, model, hardware, placement, task.max_length, trains, frozen)
     dtype = str(hardware.dtype).removeprefix("torch.")
     log.info("model: %s, on %s in %s", model.path, hardware.device, dtype)
     if hardware.device.type == "cuda":
-        spec = _fit_to_memory(spec, trains)
+        spec = _fit_to_memory(spec)
     _log_summary(spec, task)
     return spec, task
 
 
-def memory_inputs(spec: RuntimeSpec, trains: bool = True) -> MemoryInputs:
+def memory_inputs(spec: RuntimeSpec) -> MemoryInputs:
     """Returns what the memory estimate needs to know beside the config."""
     return MemoryInputs(
         shape=ModelShape.from_model(spec.model.skeleton()),
@@ -116,21 +124,23 @@ def memory_inputs(spec: RuntimeSpec, trains: bool = True) -> MemoryInputs:
         on_gpu=spec.hardware.device.type == "cuda",
         gpu=spec.hardware.gpu,
         gpus=spec.hardware.gpus,
-        trains=trains,
+        trains=spec.trains,
+        frozen_shapes={
+            name: ModelShape.from_model(model.skeleton())
+            for name, model in spec.frozen_models.items()
+        },
     )
 
 
-def check_fits_memory(
-    requested: Experiment, spec: RuntimeSpec, may_refuse: bool, trains: bool = True
-) -> None:
+def check_fits_memory(requested: Experiment, spec: RuntimeSpec, may_refuse: bool) -> None:
     """Warns if the run is estimated not to fit, or refuses a GPU run that is far from fitting."""
-    inputs = memory_inputs(spec, trains)
+    inputs = memory_inputs(spec)
     check_memory(estimate_memory(spec.experiment, inputs), requested, inputs, may_refuse)
 
 
-def _fit_to_memory(spec: RuntimeSpec, trains: bool) -> RuntimeSpec:
+def _fit_to_memory(spec: RuntimeSpec) -> RuntimeSpec:
     """Chooses a value for each setting that the config leaves to the GPU's memory."""
-    resolved = resolve_settings(spec.experiment, memory_inputs(spec, trains))
+    resolved = resolve_settings(spec.experiment, memory_inputs(spec))
     chosen = chosen_settings(spec.experiment, resolved)
     if not spec.hardware.gpu:
         log.info("this machine has no GPU to go by, so the run's memory is not checked")
@@ -145,7 +155,16 @@ def _fit_to_memory(spec: RuntimeSpec, trains: bool) -> RuntimeSpec:
 def _log_training_notices(experiment: Experiment, task: TaskSetup) -> None:
     if experiment.curriculum:
         is_stated = stated_difficulties(experiment.curriculum, task.corpus.train)
+        if not (is_stated or experiment.has_rewards):
+            raise InputError(
+                "with judger=None, a curriculum needs each problem's difficulty stated"
+            )
         log.info("curriculum: by %s", "stated difficulty" if is_stated else "the results so far")
+    has_baseline = experiment.loss.critic or experiment.loss.advantage == "batch"
+    if experiment.has_episodes and experiment.sampler.samples == 1 and not has_baseline:
+        log.warning("with sampler.samples=1 an episode's reward has no sibling to count against")
+    if experiment.rests:
+        report_pass_rates(task.corpus.train)
     model = experiment.model
     if model.config_overrides and model.lora and model.lora.export == "adapter":
         log.warning(
@@ -158,6 +177,8 @@ def _log_training_notices(experiment: Experiment, task: TaskSetup) -> None:
 
 
 def _log_summary(spec: RuntimeSpec, task: TaskSetup) -> None:
+    for name, model in spec.frozen_models.items():
+        log.info("%s: %s", name, model.path)
     if spec.placement.on_ray:
         log.info("on Ray, %s", spec.placement)
     if not spec.experiment.logprobs_are_comparable:

@@ -80,7 +80,12 @@ class TaskSetup:
         if is_adaptive(experiment):
             return AdaptiveSampler(corpus.train, experiment, corpus.mixture, self._renderer)
         return ProblemSampler(
-            corpus.train, experiment.sampler, experiment.seed, experiment.epochs, corpus.mixture
+            corpus.train,
+            experiment.sampler,
+            experiment.seed,
+            experiment.epochs,
+            corpus.mixture,
+            experiment.rests,
         )
 
     def build_training_runner(self) -> RolloutRunner:

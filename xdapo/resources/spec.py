@@ -1,6 +1,7 @@
 """What a runtime needs to build a trainer and engines. No data set or judger is part of it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from xdapo.config import Experiment
 from xdapo.model.source import ModelSource
@@ -17,3 +18,5 @@ class RuntimeSpec:
     hardware: Hardware
     placement: Placement
     max_length: int  # of a prompt and its response together, in tokens
+    trains: bool = True  # False for an evaluation, which loads no teacher
+    frozen_models: Mapping[str, ModelSource] = field(default_factory=dict)  # by config section

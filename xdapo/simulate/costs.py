@@ -26,6 +26,7 @@ class Costs(Section):
     cached_tokens: PositiveInt = 780_000
     train_token_s: NonNegativeFloat = 151e-6
     update_s: NonNegativeFloat = 0.0
+    teacher_size: NonNegativeFloat = 1.0  # a teacher's pass, relative to the model's own
     # One weight sync.
     colocated_load_s: NonNegativeFloat = 10.0
     disaggregated_load_s: NonNegativeFloat = 3.0

@@ -1,25 +1,24 @@
 """A run on a virtual clock: the real buffer and routing rule, with virtual engines and trainer."""
 
+import copy
 import heapq
 import itertools
 import math
-import random
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 from typing import cast
 
 from xdapo.cluster.assignment import assign
 from xdapo.config import Experiment
 from xdapo.data.sampler import ProblemSampler
-from xdapo.judge.scorer import overlong_penalty
 from xdapo.orchestrator.buffer.filtering import classify
 from xdapo.orchestrator.buffer.replay import ReplayBuffer, StepRecord
 from xdapo.resources.placement import Placement
 from xdapo.simulate.costs import FORWARD_FRACTION, Costs
 from xdapo.simulate.engine import Sequence, VirtualEngine
-from xdapo.simulate.workload import Response, Workload
-from xdapo.types import Fate, FilterResult, FinishReason, Group, Ids, Problem, Rollout, Verdict
+from xdapo.simulate.workload import Workload, finish_reason, judged_group
+from xdapo.types import Fate, FilterResult, Group, Ids, Problem, Rollout, Verdict
 
 _PROBLEM = Problem("", [], "")
 
@@ -39,13 +38,20 @@ class Simulation:
     buffer_type = ReplayBuffer
 
     def __init__(
-        self, experiment: Experiment, placement: Placement, costs: Costs, workload: Workload
+        self,
+        experiment: Experiment,
+        placement: Placement,
+        costs: Costs,
+        workload: Workload,
+        sampler: ProblemSampler | None = None,  # by default every draw is of a new problem
     ) -> None:
         self._experiment = experiment
         self._placement = placement
         self._costs = costs
         self._workload = workload
-        sampler = ProblemSampler([_PROBLEM], experiment.sampler, experiment.seed, None)
+        sampler = sampler or ProblemSampler([_PROBLEM], experiment.sampler, experiment.seed, None)
+        self._sampler = sampler
+        self._draws: list[Group] = []  # in order, and without their rollouts
         self.buffer = self.buffer_type(
             sampler, experiment.sampler.prompts, experiment.schedule, experiment.filter
         )
@@ -111,28 +117,15 @@ class Simulation:
 
     def _admit(self) -> None:
         for group in self.buffer.admit():
-            responses = self._responses(group.number, self._attempts[group.number])
+            attempt = self._attempts[group.number]
+            if not attempt:
+                self._draws.append(Group(group.number, group.problem, []))
+            responses = self._workload.limited_responses(self._experiment, group, attempt)
             self._attempts[group.number] += 1
             sequences = [Sequence(group.number, n, size) for n, (size, _) in enumerate(responses)]
             self._open[group.number] = _Attempt(group, sequences, [v for _, v in responses])
             self._waiting[group.number] = sequences
         self._dispatch()
-
-    def _responses(self, number: int, attempt: int) -> list[Response]:
-        """Returns the lengths and verdicts of one attempt at a draw, the same at every call."""
-        sampler, key = self._experiment.sampler, f"{self._experiment.seed} {number}"
-        streams = random.Random(key), random.Random(f"{key} {attempt}")
-        responses = self._workload.responses(*streams, sampler.samples)
-        return [self._apply_limit(*response) for response in responses]
-
-    def _apply_limit(self, length: int, verdict: Verdict) -> Response:
-        """Cuts a response at `max_tokens`, and applies the cut-off rule and overlong penalty."""
-        experiment, limit = self._experiment, self._experiment.sampler.max_tokens
-        if length > limit and experiment.judging.cut_off == "wrong":
-            verdict = Verdict(-1.0, False)
-        if penalty := overlong_penalty(experiment.overlong, min(length, limit), limit):
-            verdict = replace(verdict, reward=verdict.reward + penalty)
-        return min(length, limit), verdict
 
     def _dispatch(self) -> None:
         """Routes waiting groups to the engines that have room."""
@@ -168,7 +161,7 @@ class Simulation:
         """Gives an ended sequence its verdict, and returns whether that completes its group."""
         attempt = self._open[sequence.group]
         rollout = self._update_rollout(attempt, sequence)
-        rollout.finish = self._finish_reason(sequence.length)
+        rollout.finish = finish_reason(self._experiment, sequence.length)
         rollout.verdict = attempt.verdicts[sequence.sibling]
         if is_whole := all(rollout.verdict for rollout in attempt.group.rollouts):
             self.buffer.add_judged(self._open.pop(sequence.group).group)
@@ -205,7 +198,7 @@ class Simulation:
 
     def _training_seconds(self, batch: list[Group]) -> float:
         experiment, costs = self._experiment, self._costs
-        runs_all = experiment.loss.needs_every_response or experiment.loss.advantage == "batch"
+        runs_all = experiment.trains_every_response or experiment.loss.advantage == "batch"
         tokens = sum(
             self._workload.prompt_tokens + group.tokens
             for group in batch
@@ -215,6 +208,8 @@ class Simulation:
         forward = 1 - 1 / updates  # the old log-probs, which the first update gets for free
         if experiment.loss.kl_coef:
             forward += 1  # the reference model's
+        if experiment.teacher:
+            forward += costs.teacher_size
         work = tokens * (passes + FORWARD_FRACTION * forward) * costs.train_token_s
         return (work + updates * passes * costs.update_s) / self._placement.trainers
 
@@ -223,24 +218,13 @@ class Simulation:
 
         That schedule would train on the first attempt at every draw that the filter keeps.
         """
+        experiment = self._experiment
         unbiased: list[int] = []
-        numbers = itertools.count()
+        draws = itertools.chain(self._draws, iter(copy.copy(self._sampler).draw, None))
         while len(unbiased) < len(self._trained):
-            number = next(numbers)
-            responses = self._responses(number, attempt=0)
-            rollouts = [
-                Rollout(0, 1.0, finish=self._finish_reason(n), verdict=v) for n, v in responses
-            ]
-            if (
-                classify(Group(number, _PROBLEM, rollouts), self._experiment.filter)
-                is FilterResult.KEPT
-            ):
+            draw = next(draws)
+            responses = self._workload.limited_responses(experiment, draw, attempt=0)
+            group = judged_group(experiment, draw, responses)
+            if classify(group, experiment.filter) is FilterResult.KEPT:
                 unbiased.append(sum(length for length, _ in responses))
         return sum(self._trained) / sum(unbiased) - 1
-
-    def _finish_reason(self, length: int) -> FinishReason:
-        return (
-            FinishReason.LENGTH
-            if length == self._experiment.sampler.max_tokens
-            else FinishReason.STOP
-        )

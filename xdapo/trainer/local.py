@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from xdapo.algo.terms import advantage_terms
 from xdapo.model.description import describe_model
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.rank_assignment import RankAssigner
@@ -33,8 +34,9 @@ class LocalTrainer:
             device=spec.hardware.device,
             model_config=experiment.model,
             logs=logs,
+            terms=advantage_terms(experiment) if spec.trains else [],
         )
-        packs_sequences = self.worker.policy.packs_sequences
+        packs_sequences = self.worker.packs_sequences
         self._assigner = RankAssigner(experiment, spec.model.hidden_size, packs_sequences)
 
     async def step(self, batch: Batch) -> Metrics:

@@ -68,7 +68,7 @@ def plan_update(groups: list[GroupAdvantages], experiment: Experiment) -> Update
     samples = [
         Sample(group.number, sequence.prompt(group.problem).ids, sequence, advantage, weight)
         for (group, sequences, advantage), weight in zip(responses, weights, strict=True)
-        if advantage or loss.needs_every_response
+        if advantage or experiment.trains_every_response
         for sequence in sequences
     ]
     return Update(samples, tokens=sum(lengths))

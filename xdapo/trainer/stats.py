@@ -40,7 +40,7 @@ class StepStats:
         self.skipped_updates = 0  # all masked out, or with a gradient that is not finite
         self.packs = 0
         self.tokens = 0  # in those packs, for each pass
-        self.forward_tokens = 0  # run with no gradient, for old and reference log-probs
+        self.forward_tokens = 0  # run with no gradient, for old log-probs and frozen models'
         self.optimizer_s = 0.0
         self.seconds = 0.0
         self.flops = 0.0  # that the model needs, without recomputation

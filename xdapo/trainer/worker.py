@@ -4,7 +4,7 @@ import ctypes
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain, repeat
 from pathlib import Path
@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from xdapo.algo.advantages import gae
 from xdapo.algo.loss import LossInputs, policy_loss
+from xdapo.algo.terms import AdvantageTerm, add_terms, frozen_models
 from xdapo.config import LoRA, Model, PolicyLoss, Trainer
 from xdapo.errors import RunError
 from xdapo.kernels.fallback import choose_path
@@ -30,6 +31,7 @@ from xdapo.trainer.activations import checkpointing, enable_checkpointing
 from xdapo.trainer.checkpoint_io import BUFFERS_FILE, load_shard, save_shard, shard_file
 from xdapo.trainer.export import export_adapter, export_model
 from xdapo.trainer.forward import Policy, PolicyOutput
+from xdapo.trainer.frozen import frozen_logprobs, load_frozen
 from xdapo.trainer.fsdp import full_weights, reshard, shard
 from xdapo.trainer.optimizer import MasterOptimizer
 from xdapo.trainer.packing import Pack
@@ -42,6 +44,7 @@ from xdapo.trainer.stats import StepStats
 from xdapo.types import Floats, Generation, Rollout
 
 _MAX_NON_FINITE = 3  # updates in a row
+_REFERENCE = "reference"
 _OUT_OF_MEMORY = (
     "training ran out of GPU memory. Lower trainer.pack_tokens, raise trainer.checkpointed_layers, "
     "or set trainer.offload_optimizer=true, and launch again to resume."
@@ -69,6 +72,7 @@ class TrainWorker:
         *,
         model_config: Model | None = None,  # for the choice of kernels
         logs: Path | None = None,  # the folder that a profile goes to
+        terms: Sequence[AdvantageTerm] = (),
     ) -> None:
         self.version = 0  # of the weights: the number of finished steps
         self.has_learnt = False  # whether any update of the run had a finite, nonzero gradient
@@ -79,15 +83,17 @@ class TrainWorker:
         self._dims = dims or ParallelDims(device or model.device)
         self._is_abandoned = is_abandoned
         self._logs = logs
+        self._terms = terms
+        self._is_sharded = dims is not None
         self._flops = FlopCounter(model)
         self._non_finite_in_a_row = 0
         self._has_updated_this_step = False  # if so, the weights are between two versions
 
         group = self._dims.sequence_parallel_group
-        self._frozen = None  # the KL reference. Under LoRA it is the base model, and needs no copy.
+        self._reference = None  # of the KL. Under LoRA it is the base model, and needs no copy.
         if loss.kl_coef and not adapted_layers(model):
             without_critic = loss.replace(critic=None)
-            self._frozen = Policy(
+            self._reference = Policy(
                 frozen_copy(model, dtype), without_critic, config.pack_tokens, group
             )
         self._checkpointed = enable_checkpointing(model) if config.activation_checkpointing else []
@@ -95,17 +101,30 @@ class TrainWorker:
             model, loss, config.pack_tokens, group, replays_routes=config.routing_replay
         )
         if dims:
-            for policy in self._policies:
+            for policy in self._own_policies:
                 shard(policy, dims, dtype, config.offload)
         self.optimizer = self._make_optimizer()
         if device:  # only now, when what is left to move is the working copy
-            for policy in self._policies:
+            for policy in self._own_policies:
                 policy.to(device)
+        self._frozen_models = {
+            name: load_frozen(section, config, loss, dtype, self._dims, self._is_sharded)
+            for name, section in frozen_models(terms).items()
+        }
         self._choose_kernels(model_config or Model())
         self._release_model()
         self._limit_checkpointing()
         if config.compile:
             _compile(model)
+
+    @property
+    def packs_sequences(self) -> bool:
+        """Whether a microbatch may hold several samples.
+
+        A sharded model on the fallback gathers its weights for each, so ranks need equally many.
+        """
+        policies = self._policies if self._is_sharded else [self.policy]
+        return all(policy.packs_sequences for policy in policies)
 
     def step(self, packs_by_update: PacksByUpdate, lr: float) -> StepStats:
         """Makes one step's updates, and measures them."""
@@ -123,31 +142,30 @@ class TrainWorker:
         return stats
 
     def _run_updates(self, packs_by_update: PacksByUpdate, lr: float) -> StepStats:
-        """Computes the reference and old log-probs, then makes each update `passes` times."""
+        """Computes the frozen models' and old log-probs, then makes each update `passes` times."""
         stats, all_packs = StepStats(), _flatten(packs_by_update)
         stats.packs = sum(bool(pack.samples) for pack in all_packs)
         stats.tokens = sum(pack.tokens for pack in all_packs) * self._config.passes
         stats.flops = sum(map(self._flops.count, all_packs)) * self._config.passes
         try:
-            ref_logprobs = {}
-            if self._loss.kl_coef:
-                for pack in all_packs:
-                    started_pack = self._begin_pack(pack)
-                    ref_logprobs[pack] = reference_logprobs(self.policy, self._frozen, started_pack)
+            frozen_scores = {pack: self._score_with_frozen_models(pack) for pack in all_packs}
             old_outputs: dict[Pack, PolicyOutput] = {}
             if self._loss.old_logprobs == "trainer" or self._loss.critic:
                 # The first update needs no such pass: it runs on the old weights anyway.
                 with torch.no_grad():
                     for pack in _flatten(packs_by_update[1:]):
                         old_outputs[pack] = self.policy(self._begin_pack(pack))
-            stats.forward_tokens = sum(pack.tokens for pack in [*ref_logprobs, *old_outputs])
+            stats.forward_tokens = sum(
+                pack.tokens * (len(frozen_scores[pack]) + (pack in old_outputs))
+                for pack in all_packs
+            )
 
             for packs in chain.from_iterable(repeat(packs_by_update, self._config.passes)):
                 if packs is None:
                     stats.skipped_updates += 1
                     continue
                 for pack in packs:
-                    self._forward_backward(pack, old_outputs, ref_logprobs.get(pack), stats)
+                    self._forward_backward(pack, old_outputs, frozen_scores[pack], stats)
                 started = time.perf_counter()
                 stats.end_update(self._optimizer_step(lr))
                 stats.optimizer_s += time.perf_counter() - started
@@ -157,11 +175,22 @@ class TrainWorker:
         self._has_updated_this_step = False
         return stats
 
+    def _score_with_frozen_models(self, pack: Pack) -> dict[str, Tensor]:
+        """Returns a pack's log-probs under each frozen model and the KL's reference, by name."""
+        scores = {
+            name: frozen_logprobs(policy, self._begin_pack(pack))
+            for name, policy in self._frozen_models.items()
+        }
+        if self._loss.kl_coef:
+            started_pack = self._begin_pack(pack)
+            scores[_REFERENCE] = reference_logprobs(self.policy, self._reference, started_pack)
+        return scores
+
     def _forward_backward(
         self,
         pack: Pack,
         old_outputs: dict[Pack, PolicyOutput],
-        ref_logprobs: Tensor | None,
+        frozen_scores: dict[str, Tensor],
         stats: StepStats,
     ) -> None:
         """Accumulates a pack's gradient. In a step's first update it also fills `old_outputs`."""
@@ -173,8 +202,10 @@ class TrainWorker:
         if not self._has_updated_this_step:
             old_outputs.setdefault(pack, PolicyOutput(*(tensor.detach() for tensor in output)))
         old_output = old_outputs.get(pack)
-        inputs = _loss_inputs(self._loss, pack, output, old_output, ref_logprobs)
+        inputs = _loss_inputs(self._loss, pack, output, old_output, frozen_scores.get(_REFERENCE))
+        inputs, reported = add_terms(self._terms, inputs, frozen_scores)
         result = policy_loss(self._loss, inputs)
+        result.terms.update(reported)
         (result.loss * self._dims.world_size).backward()  # FSDP averages, where we need the sum
         versions = pack.per_token(lambda sample: sample.rollout.token_versions())
         is_fresh = torch.as_tensor(versions == self.version, device=output.logprobs.device)
@@ -260,8 +291,12 @@ class TrainWorker:
                 export_model(self._model, folder, self._dims)
 
     @property
+    def _own_policies(self) -> list[Policy]:
+        return [self.policy, self._reference] if self._reference else [self.policy]
+
+    @property
     def _policies(self) -> list[Policy]:
-        return [self.policy, self._frozen] if self._frozen else [self.policy]
+        return [*self._own_policies, *self._frozen_models.values()]
 
     def _make_optimizer(self) -> MasterOptimizer:
         trained = {
@@ -280,12 +315,18 @@ class TrainWorker:
         wanted = ["head"] if self._loss.mode != "eager" else []
         if device.type == "cpu" and not self._config.compile:
             wanted.append("cpu_layers")
-        kernels = select_kernels(self._model, model_config.kernels, device, self._dtype, wanted)
-        for policy in self._policies:
+        users = [("trainer", policy) for policy in self._own_policies]
+        users += self._frozen_models.items()
+        # All are selected before any is probed, since flash attention is on for all or for none.
+        selected = {
+            user: select_kernels(policy.model, model_config.kernels, device, self._dtype, wanted)
+            for user, policy in [("trainer", self.policy), *self._frozen_models.items()]
+        }
+        for user, policy in users:
             policy.packs_sequences, policy.kernels = choose_path(
-                "trainer",
+                user,
                 policy.probe,
-                kernels,
+                selected[user],
                 device,
                 model_config.allow_fallback,
                 self._dims.any,
@@ -297,7 +338,7 @@ class TrainWorker:
         if count is None or count >= len(self._checkpointed):
             return
         # On all ranks alike, since a layer that runs again repeats its collectives.
-        if self._dims.any(self.policy.kernels.fell_back):
+        if self._dims.any(any(policy.kernels.fell_back for policy in self._policies)):
             log.warning("checkpointing every layer, not %d: plain kernels need more memory", count)
         else:
             del self._checkpointed[count:]

@@ -14,7 +14,7 @@ from launcher import LAUNCH, actor, actor_logs, checked_steps, launch, outside_a
 from paths import ROOT
 from project import CONFIG, lines, train
 from safetensors.torch import load_file
-from tiny import save_model
+from tiny import save_model, save_teacher
 from transformers import AutoModelForCausalLM
 
 from xdapo.cli import run_command
@@ -229,3 +229,15 @@ def test_two_ranks_train_adapters_with_replay_and_a_users_loss_as_one_process_do
         load_file(f"{f}/hf/final/adapter_model.safetensors") for f in ("runs/tiny", "alone")
     )
     assert reference.relative_error(*(reference.flat(w.values()) for w in (ours, alone))) < 1e-2
+
+
+@pytest.mark.cluster
+def test_two_ranks_distil_what_one_process_does():
+    options = [f"teacher.path={save_teacher('teacher')}", "judger=none", "overlong=none"]
+    options += ["schedule=synchronous", "evaluator=none", "steps=2", "trainer.lr=5e-4"]
+    assert train(*options, "work_dir=alone") == 0
+    with launch([*LAUNCH, TWO, *options]) as run:
+        assert run.finish() == 0, run.output + actor_logs()
+    for ours, alone in zip(lines("metrics.jsonl"), lines("metrics.jsonl", "alone"), strict=True):
+        for key in ("train/grad_norm", "train/teacher_kl"):
+            assert ours[key] == pytest.approx(alone[key], rel=1e-3)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from project import CONFIG, CONFIGS, lines, train
-from tiny import save_model, save_with_vision
+from tiny import save_model, save_teacher, save_with_vision
 from transformers import AutoModelForCausalLM
 
 from xdapo.cli import run_command
@@ -41,6 +41,7 @@ def test_check_says_how_a_config_differs_from_the_paper(project, capsys, monkeyp
         ("adaptive_qwen35", "qwen3_5_recurrent", {}),
         ("dapo_math_24gb", "qwen2", {}),
         ("dapo_math_tools", "qwen2", {}),
+        ("distill", "llama", {"TEACHER_PATH": "teacher"}),
         (
             "dapo_math_async",
             "qwen3_moe",
@@ -54,6 +55,7 @@ def test_a_small_size_trains_on_a_tiny_model(name, model, environment, project, 
     Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
     save = save_with_vision if "qwen3_5" in model else partial(save_model, name=model)
     folder = save("model", max_position_embeddings=1024)
+    save_teacher("teacher")
     for variable, value in {"SIZE": "small", "MODEL_PATH": folder, **environment}.items():
         monkeypatch.setenv(variable, value)
     assert load(name, size="full").name == name

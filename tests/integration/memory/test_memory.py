@@ -40,6 +40,7 @@ SHIPPED = [
     ("adaptive_qwen35", "Qwen3.5-0.8B", 1, 80),
     ("dapo_math_one_gpu", SMALL, 1, 80),
     ("dapo_math_24gb", SMALL, 1, 24),
+    ("distill", SMALL, 1, 80),
 ]
 
 
@@ -49,11 +50,12 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def login_node(project, monkeypatch):
+def login_node(project, models, monkeypatch):
     """It has no GPU and no vLLM, and data whose prompts are as long as the recipes allow."""
     monkeypatch.delattr(ModelSource, "load_weights")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     has_vllm(monkeypatch, False)
+    monkeypatch.setenv("TEACHER_PATH", models[LARGE])
     rows = [{"question": f"{n}" + "?" * (20 * n), "answer": n} for n in range(100)]
     Path("long.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
@@ -373,3 +375,21 @@ def test_auto_outlives_a_change_of_engine_and_is_the_default_on_a_cpu():
     assert vllm == c.VLLM(max_requests=2048, memory_fraction="auto", tensor_parallel="auto")
     assert (vllm.resolved_memory_fraction, vllm.resolved_tensor_parallel) == (0.6, 1)
     assert engine().resolved_memory_fraction == 0.5
+
+
+def test_a_teacher_is_sharded_in_the_estimate_and_offloaded_only_if_it_must_be(check):
+    sharded, weights_gb = check("distill", SMALL), 2 * 32.76
+    for phase in ("training", "generating"):
+        held = sharded.memory[f"{phase}_parts_gb"]["teacher_weights"]
+        assert held == pytest.approx(weights_gb / 8, rel=0.01)
+    assert sharded.memory["fits"] and sharded.chosen["teacher.offload"] is False
+    assert sharded.memory["host_gb"] >= 0.99 * weights_gb
+
+    one_card = ["distill", SMALL, "resources.workers_per_node=1"]
+    offloaded = check(*one_card, gb=48)
+    assert offloaded.memory["fits"] and offloaded.chosen["teacher.offload"] is True
+    embeddings_and_head_gb = 2 * 2 * 152064 * 5120 / 1e9
+    held = offloaded.memory["training_parts_gb"]["teacher_weights"]
+    assert held == pytest.approx(embeddings_and_head_gb, rel=0.01)
+    refused = check(*one_card, "teacher.offload=false", gb=48)
+    assert refused.status == 2 and "teacher.offload=true" in refused.notices

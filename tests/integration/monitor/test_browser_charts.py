@@ -101,3 +101,15 @@ def test_a_phone_has_the_newest_column_and_its_problem_in_view(tmp_path, show):
     expect(page.locator(".response")).to_have_count(3)
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert page.locator("#list").evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
+def test_resting_and_a_teacher_have_charts_only_in_the_runs_that_use_them(tmp_path, show):
+    run, figures = MadeUpRun(tmp_path / "run"), {"rollout/rest_saving": 1.5, "rollout/rested": 7}
+    for step in (1, 2):
+        run.record(step, figures | {"rollout/reward": None, "rollout/accuracy": None})
+    charts = show(run).locator("#training")
+    expect(charts.get_by_text("Times fewer tokens by resting")).to_be_visible()
+    expect(charts.get_by_text("KL to the teacher")).to_be_hidden()
+    expect(charts.get_by_text("Reward", exact=True)).to_be_hidden()
+    run.record(3, {"train/teacher_kl": 0.4})
+    expect(charts.get_by_text("KL to the teacher")).to_be_visible(timeout=15_000)

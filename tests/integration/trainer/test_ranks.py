@@ -14,7 +14,7 @@ from adapters import merged_by_peft
 from experts import add_routes, with_shifted_routers
 from loss_cases import LOSSES
 from paths import HELPERS
-from tiny import make_group, make_model
+from tiny import make_group, make_model, make_teacher, save_teacher
 from training import batch, episodes, experiment
 
 from xdapo import config as c
@@ -54,6 +54,11 @@ def as_episodes(groups):
     return episodes(make_model())
 
 
+def teacher(name="mistral", **fields):
+    """Its path is the name of its architecture, until `run_on_ranks` has saved it."""
+    return c.Teacher(path=name, coef=0.4, **fields)
+
+
 LONE = {"pick": one_response_with_a_gradient, "overlong": c.Overlong(filter=True)}
 EXACT = {
     "one_rank": case(1),
@@ -85,6 +90,14 @@ EXACT = {
     "everything_with_sp": case(2, loss=LOSSES["everything"], sequence_parallel=2, passes=2),
     "gspo_with_sp": case(2, loss=LOSSES["gspo"], sequence_parallel=2, passes=2),
     "lora": case(2, lora=c.LoRA(rank=3), loss=LOSSES["everything"], updates=2),
+    "teacher_one_rank": case(1, teacher=teacher()),
+    "teacher_two_ranks": case(2, teacher=teacher(), updates=2),
+    "teacher_one_rank_empty": case(2, teacher=teacher(), **LONE),
+    "teacher_offloaded": case(2, teacher=teacher("llama", offload=True)),
+    "teacher_on_the_fallback": case(2, teacher=teacher("gemma2_soft_caps")),
+    "teacher_with_sp": case(2, teacher=teacher("qwen3_moe"), sequence_parallel=2),
+    "teacher_lora": case(2, teacher=teacher(), lora=c.LoRA(rank=3), loss=LOSSES["everything"]),
+    "teacher_episodes": case(2, teacher=teacher(), pick=as_episodes),
     "replay": case(2, "qwen3_moe", routing_replay=True, updates=2),
     "replay_one_rank_empty": case(2, "qwen3_moe", routing_replay=True, **LONE),
     "replay_with_sp": case(2, "qwen3_moe", routing_replay=True, sequence_parallel=2),
@@ -97,10 +110,25 @@ OTHER = {
 CHAIN = ["one_rank", "offloaded", "three_ranks_uneven_shards", "two_sp_groups"]
 for name in CHAIN:
     EXACT[name]["saves"] = True
-ON_GPUS = ["two_ranks", "two_ranks_one_empty", "sp_of_two", "offloaded", "bf16"]
+ON_GPUS = [
+    "two_ranks",
+    "two_ranks_one_empty",
+    "sp_of_two",
+    "offloaded",
+    "bf16",
+    "teacher_offloaded",
+]
+
+
+def with_saved_teacher(case, folder):
+    if not (section := case["config"].teacher):
+        return case
+    path = save_teacher(folder / f"teacher-{section.path}", section.path)
+    return case | {"config": case["config"].replace(teacher=section.replace(path=path))}
 
 
 def run_on_ranks(cases, device, folder):
+    cases = {name: with_saved_teacher(case, folder) for name, case in cases.items()}
     (folder / "cases").write_bytes(pickle.dumps((cases, device)))
     command = [sys.executable, HELPERS / "on_ranks.py", folder / "cases", folder]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -126,8 +154,16 @@ def check_gradients(case, result, tolerance):
         add_adapters(start, case["lora"], seed=0)
     if config.trainer.routing_replay:
         start = with_shifted_routers(start)
+    taught = config.teacher and make_teacher(config.teacher.path)
     reference.check_updates(
-        start, case["groups"], config, result["updates"], result["metrics"], tolerance, frozen
+        start,
+        case["groups"],
+        config,
+        result["updates"],
+        result["metrics"],
+        tolerance,
+        frozen,
+        taught,
     )
     torch.nn.utils.vector_to_parameters(result["weights"], reference.trained(start))
     if case["lora"]:
@@ -159,6 +195,9 @@ def test_weights_and_moments_are_restored_exactly_on_another_number_of_ranks(res
 
 def test_a_rank_holds_only_its_shard(result):
     assert result("two_sp_groups")["held"] * 4 == result("one_rank")["held"]
+    whole = 4 * make_teacher().num_parameters()
+    assert result("teacher_one_rank")["teacher_held"] == whole
+    assert result("teacher_two_ranks")["teacher_held"] == whole / 2
 
 
 def test_a_batch_that_is_all_masked_is_skipped_on_every_rank(result):

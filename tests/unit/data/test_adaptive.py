@@ -34,11 +34,11 @@ def step(source, number, draws, verdict=lambda n: Verdict(0.0)):
 def test_the_temperature_follows_the_last_hundred_rewards_within_its_bounds():
     controller = TemperatureController(c.TemperatureControl(), 1.0)
     for rewards, expected in [([1] * 10, 1), ([1], 0.95), ([0.5] * 99, 0.95), ([0] * 50, 1)]:
-        controller.observe(rewards)
+        controller.observe(rewards, [1] * len(rewards))
         assert controller.value == pytest.approx(expected)
     for reward, bound in [(1, 0.5), (0, 1.5)]:
         for _ in range(40):
-            controller.observe([reward] * 100)
+            controller.observe([reward] * 100, [1] * 100)
         assert controller.value == bound
 
 

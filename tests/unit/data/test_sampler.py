@@ -58,7 +58,7 @@ def test_weights_share_out_every_stretch_of_draws_and_each_source_goes_round_who
     assert len(set(own[:30])) == len(set(own[30:])) == 30
     assert own[:30] != own[30:]
     assert draws != drawn(weighted(seed=1), 200)
-    assert weighted(epochs=3).remaining == 120
+    assert weighted(epochs=3).expected_draws() == 120
 
 
 def test_a_weighted_draw_depends_only_on_its_number():

@@ -95,7 +95,7 @@ def test_the_reference_stays_the_starting_model_and_exists_only_with_a_kl_term()
     worker = make_worker(copy.deepcopy(start), config)
     kls = [take_step(worker, config, groups, 0.01)["train/kl"] for _ in range(2)]
     assert kls[0] < 1e-9 < 0.01 < kls[1]
-    assert make_worker(start, experiment())._frozen is None
+    assert make_worker(start, experiment())._reference is None
 
 
 def test_non_finite_gradients_change_nothing_and_three_in_a_row_stop_the_run():

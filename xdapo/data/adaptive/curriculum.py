@@ -34,14 +34,16 @@ class Curriculum:
         self._stated_difficulties = stated_difficulties(config, problems)
         self._order: list[Problem] = []
 
-    def problem(self, number: int) -> Problem:
-        """Returns the problem of the draw with this number, which must be of the current step."""
-        return self._order[(number - self.first_draw) % len(self._order)]
+    def turn(self, number: int) -> tuple[Problem, int]:
+        """Returns whose turn this is, and in which lap. The turn must be of the current step."""
+        laps, place = divmod(number - self.first_draw, len(self._order))
+        problem = self._order[place]
+        return problem, max(self.last_lap[problem.id], self.laps_done) + laps
 
     def advance(self, drawn: int, progress: float) -> None:
         """Ends a step: records its draws, and widens to `progress`, which runs from 0 to 1."""
         for number in range(self.first_draw, drawn):
-            key = self.problem(number).id
+            key = self.turn(number)[0].id
             # A newly opened problem joins the current lap, and has nothing to catch up.
             self.last_lap[key] = max(self.last_lap[key], self.laps_done) + 1
         slowest = min(self.last_lap[problem.id] for problem in self._order)

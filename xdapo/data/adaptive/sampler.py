@@ -48,6 +48,7 @@ class AdaptiveSampler(ProblemSampler):
             seed=experiment.seed,
             epochs=experiment.epochs,
             mixture=mixture,
+            rests=experiment.rests,
         )
         self._experiment = experiment
         self._renderer = renderer
@@ -61,11 +62,9 @@ class AdaptiveSampler(ProblemSampler):
         self._reorder_curriculum()
 
     def draw(self, again: Problem | None = None) -> Group:
-        group = super().draw()
+        group = super().draw(again)
         if self._curriculum and again:
             group.problem = self._by_id[again.id]
-        elif self._curriculum:
-            group.problem = self._curriculum.problem(group.number)
         group.problem = self._augmented(group.problem, group.number)
         result = self._results.get(group.problem.id)
         for rollout in group.rollouts:
@@ -74,6 +73,9 @@ class AdaptiveSampler(ProblemSampler):
             if result and result.improvement > 0:
                 rollout.progress_bonus = self._experiment.progress_bonus * result.improvement
         return group
+
+    def _turn(self, number: int) -> tuple[Problem, int]:
+        return self._curriculum.turn(number) if self._curriculum else super()._turn(number)
 
     def _augmented(self, problem: Problem, number: int) -> Problem:
         """Returns the problem, for some draws rephrased, unless that makes its prompt too long."""
@@ -89,9 +91,12 @@ class AdaptiveSampler(ProblemSampler):
         return replace(changed, prompt=prompt) if fits else problem
 
     def observe(self, judged: list[Group], steps: int) -> None:
+        super().observe(judged, steps)
         groups = sorted(judged, key=lambda group: group.number)
         if self._temperature:
-            self._temperature.observe(v.reward for group in groups for _, v in group.verdicts())
+            verdicts = [(group, verdict) for group in groups for _, verdict in group.verdicts()]
+            weights = [1 / group.chance for group, _ in verdicts]
+            self._temperature.observe([verdict.reward for _, verdict in verdicts], weights)
         if self._curriculum or self._experiment.progress_bonus:
             for group in groups:
                 if group.verdicts():
@@ -101,7 +106,7 @@ class AdaptiveSampler(ProblemSampler):
                 progress = steps / max(widen_steps - 1, 1)
             else:  # by the end of the next batch, which should find all that it needs open
                 batch = max(self._config.prompts, self.drawn - self._curriculum.first_draw)
-                progress = (self.drawn + batch) / (self._total_draws or 1)
+                progress = (self.drawn + batch) / (self.total_turns or 1)
             self._curriculum.advance(self.drawn, progress)
             self._reorder_curriculum()
 
@@ -126,9 +131,10 @@ class AdaptiveSampler(ProblemSampler):
         return metrics
 
     def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"results": dict(self._results)}
+        state = super().state() | {"results": dict(self._results)}
         if controller := self._temperature:
             state["thermostat"] = self._config.temperature, controller.value, controller.rewards
+            state["reward_weights"] = controller.weights
         if curriculum := self._curriculum:
             state["curriculum"] = (
                 curriculum.open_fraction,
@@ -140,12 +146,14 @@ class AdaptiveSampler(ProblemSampler):
 
     def restore(self, state: dict[str, Any]) -> None:
         """Loads a `state`. A part that was off, or a temperature with a new start, begins anew."""
+        super().restore(state)
         self._results = {
             k: ProblemResult(*values) for k, values in state.get("results", {}).items()
         }
         start, value, rewards = state.get("thermostat", (None, None, []))
         if self._temperature and start == self._config.temperature:
             self._temperature.rewards = rewards
+            self._temperature.weights = state.get("reward_weights", [1.0] * len(rewards))
             self._temperature.set(value)
         if curriculum := self._curriculum:
             initial = curriculum.open_fraction, self.drawn, 0, Counter[str]()

@@ -24,8 +24,8 @@ _TIMES = ("time/rollout_s", "time/train_s", "time/load_s", "time/eval_s")
 _PER_UPDATE = ("grad_norm", "clip_fraction", "max_log_ratio")
 _PLOTTED = re.compile(
     r"tokens/(?!generated).*|time/(rollout|train|load|eval|other)_s|staleness/.*"
-    r"|rollout/(reward|accuracy|mean_tokens|cut_off|no_answer|kept)|mismatch/(fresh_)?abs_mean"
-    r"|train/(entropy|tis_capped_fraction)"
+    r"|rollout/(reward|accuracy|mean_tokens|cut_off|no_answer|kept|rested|rest_saving)"
+    r"|mismatch/(fresh_)?abs_mean|train/(entropy|tis_capped_fraction|teacher_kl)"
 )
 
 

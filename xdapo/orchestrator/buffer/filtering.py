@@ -31,7 +31,7 @@ _ADVICE = {
 def classify(group: Group, config: DynamicSampling | None) -> FilterResult:
     """Returns `FilterResult.KEPT` if a judged group is worth training on, or else why it is not."""
     judged = group.verdicts()
-    if len(judged) < 2:
+    if len(judged) < min(2, len(group.rollouts)):
         return FilterResult.FAILED
     if config and config.keep:
         return _call_keep(config.keep, [verdict for _, verdict in judged])

@@ -31,11 +31,14 @@ _MAX_POOL_STEPS = 8
 class GroupSource(Protocol):
     """Draws the problems that the buffer admits. The samplers of `xdapo.data` implement it."""
 
-    drawn: int  # the number of the next draw
+    drawn: int  # the number of the next turn; one in which a problem rests gives no group
 
     @property
-    def remaining(self) -> int | None:
-        """Returns the number of draws left, or None if there is no end."""
+    def is_used_up(self) -> bool:
+        """Whether there is nothing more to draw."""
+
+    def expected_draws(self) -> float | None:
+        """Estimates the number of draws left, or returns None if there is no end."""
 
     def draw(self, again: Problem | None = None) -> Group:
         """Returns the next group. `again` is the problem that this draw had before, if any."""
@@ -56,6 +59,7 @@ class StepRecord:
     judged: list[Group] = field(default_factory=list)
     outcomes: Counter[FilterResult] = field(default_factory=Counter)
     settled: list[GroupFate] = field(default_factory=list)
+    rested: int = 0  # turns in which a problem was not drawn
     shortfall: str | None = None  # why dynamic sampling gave up on filling the batch
 
 
@@ -105,6 +109,8 @@ class ReplayBuffer:
         self._last_chance: set[int] = set()
         self._last_chance_open: list[int] = []  # highest first; some may have closed since
         self._last_chance_ready: list[int] = []  # in order
+        self._draws_left = source.expected_draws()  # at the step's start, the pending included
+        self._first_turn = source.drawn  # of this step
 
     def admit(self) -> list[Group]:
         """Returns the groups to start now: enough to expect a full batch, plus oversampling."""
@@ -121,9 +127,14 @@ class ReplayBuffer:
             return self._retry_queue.pop(0)[1]
         if not self._has_room():
             return None
-        if self._retry_queue and (self._tail_batch_size is None or self._source.remaining == 0):
+        if self._retry_queue and (self._tail_batch_size is None or self._source.is_used_up):
             return self._retry_queue.pop(0)[1]
-        return None if self._source.remaining == 0 else self._source.draw()
+        if self._source.is_used_up:
+            return None
+        turn = self._source.drawn
+        group = self._source.draw()
+        self.record.rested += group.number - turn
+        return group
 
     def _has_room(self) -> bool:
         """Returns whether fewer groups are expected to be kept than the schedule aims for."""
@@ -158,6 +169,7 @@ class ReplayBuffer:
         """Makes an open group ready, or drops it, according to its outcome."""
         del self._open[group.number]
         self._low_signal.record_outcome(group.number, outcome)
+        group.filter_result = outcome
         self.record.judged.append(group)
         self.record.outcomes[outcome] += 1
         if outcome is FilterResult.KEPT:
@@ -175,7 +187,7 @@ class ReplayBuffer:
         exhausted = self._low_signal.exhausted if len(self._ready) < self._prompts else None
         if exhausted and self._filter and self._filter.on_exhausted == "stop":
             raise RunError(diagnose(exhausted, self._prompts, self.record.judged))
-        drained = self._source.remaining == 0 and not self._open and not self._retry_queue
+        drained = not self._open and not self._retry_queue and self._source.is_used_up
         if len(self._ready) < self._prompts and not exhausted and not drained:
             return None
         if self._must_wait():
@@ -222,6 +234,9 @@ class ReplayBuffer:
         self._last_chance = {number for number, g in groups.items() if g.age(self.version) >= limit}
         self._last_chance_open = sorted(self._last_chance & self._open.keys(), reverse=True)
         self._last_chance_ready = sorted(self._last_chance & self._ready.keys())
+        self.record.rested, self._first_turn = 0, self._source.drawn
+        draws = self._source.expected_draws()
+        self._draws_left = None if draws is None else draws + len(self.pending())
 
     def finish_step(self) -> StepRecord:
         """Marks the batch as trained, advances `version`, and returns the step's record.
@@ -237,11 +252,24 @@ class ReplayBuffer:
                 self._expire(group)
         if self._accepts_in_draw_order:
             self._retry_queue.sort(key=lambda item: item[1].number)
-        self._begin_step()
+            if self._filter and self._filter.rest:
+                self._give_back_spare_turns()
         record, self.record = self.record, StepRecord()
         self.rate.steps.append((record.outcomes[FilterResult.KEPT], len(record.judged)))
         self._source.observe(record.judged, self.version)
+        self._begin_step()
         return record
+
+    def _give_back_spare_turns(self) -> None:
+        """Undoes the draws after the last that the step needed, so that they are made afresh.
+
+        How many there were depends on timing, and the next step draws with other chances.
+        """
+        first = self._first_turn
+        used = [group.number for group in self.record.judged if group.number >= first]
+        self._source.drawn = max(used, default=first - 1) + 1
+        self._retry_queue = [item for item in self._retry_queue if item[1].number < first]
+        self.record.rested = self._source.drawn - first - len(used)
 
     def _expire(self, group: Group) -> None:
         for place in (self._open, self._ready, self._deferred):
@@ -285,10 +313,9 @@ class ReplayBuffer:
 
         The estimate changes only between steps.
         """
-        if self._source.remaining is None:
+        if self._draws_left is None:
             return None
-        draws = self._source.remaining + len(self.pending()) + len(self.record.settled)
-        return math.ceil(self.rate.value * draws / self._prompts)
+        return math.ceil(self.rate.value * self._draws_left / self._prompts)
 
     def state(self) -> dict[str, Any]:
         """Returns all that the buffer knows between two steps, except the groups themselves."""
@@ -322,6 +349,7 @@ class ReplayBuffer:
     def reopen(self, group: Group) -> None:
         """Repeats an admission that the journal recorded after the restored state."""
         self._retry_queue = [item for item in self._retry_queue if item[1].number != group.number]
+        self.record.rested += max(group.number - self._source.drawn, 0)
         self._source.drawn = max(self._source.drawn, group.number + 1)
         self._open[group.number] = group
         self._low_signal.admit(group.number)
@@ -338,7 +366,9 @@ class ReplayBuffer:
         if is_same_data:
             for group in pending:
                 self._source.drawn = group.number
-                self._retry_queue.append((self.version, self._source.draw(group.problem)))
+                again = self._source.draw(group.problem)
+                again.chance = group.chance
+                self._retry_queue.append((self.version, again))
         self._source.drawn = drawn if is_same_data else 0
         self._begin_step()
         if not keep_totals:

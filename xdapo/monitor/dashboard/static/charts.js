@@ -13,7 +13,12 @@ const TRAINING = [
   ["Staleness", { "staleness/mean": "mean", "staleness/max": "oldest" }],
   ["Responses", { "rollout/cut_off": "cut off", "rollout/no_answer": "no answer" }, "share"],
   ["Groups kept", { "rollout/kept": "" }, "share"],
+  ["Turns rested", { "rollout/rested": "" }],
+  ["Times fewer tokens by resting, estimated", { "rollout/rest_saving": "" }],
+  ["KL to the teacher", { "train/teacher_kl": "" }],
 ];
+// Their charts are hidden if no run has them.
+const OPTIONAL = ["rollout/reward", "rollout/accuracy", "rollout/rested", "rollout/rest_saving", "train/teacher_kl"];
 const PARTS = "rollout/parts/";
 const TIMES = { rollout: "generating", train: "training", load: "loading weights", eval: "evaluating", other: "starting and saving" };
 const FATES = ["trained", "filtered", "expired", "failed", "pending"];
@@ -75,10 +80,10 @@ function drawEvaluation(lines, keyOf, isShare) {
 function drawTraining(lines) {
   fill($("legend"), runsLegend(lines));
   const timeUnit = chosenTimeUnit(lines);
-  const hasAccuracy = withSeedsAhead(lines).some((line) => "rollout/accuracy" in line.series);
+  const isAbsent = (key) => !withSeedsAhead(lines).some((line) => line.series[key]?.y.some((value) => value != null));
   TRAINING.forEach(([title, keys, kind], position) => {
     const box = card("training", position);
-    box.hidden = "rollout/accuracy" in keys && !hasAccuracy;
+    box.hidden = OPTIONAL.some((key) => key in keys && isAbsent(key));
     if (box.hidden) return;
     const parts = Object.entries(keys);
     const legend = parts.length > 1

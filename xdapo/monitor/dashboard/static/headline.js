@@ -4,7 +4,8 @@ const FIGURES = { accuracy: "accuracy", reward: "reward", mean_tokens: "length",
 
 function drawHeadline({ runs, run, set, lines }) {
   const setOf = (each) => each.sets.find(({ name }) => name === set);
-  const own = setOf(run), keys = Object.keys((own ?? runs.map(setOf).find(Boolean))?.last ?? {});
+  const own = setOf(run), shown = own ?? runs.map(setOf).find(Boolean);
+  const keys = Object.keys(shown?.last ?? {}).filter((key) => (shown.last[key] ?? shown.first[key]) != null);
   const figures = [...Object.keys(FIGURES).filter((key) => keys.includes(key)), ...keys.filter((key) => /^((pass|maj)@\d+|custom\/.*)$/.test(key))];
   const figure = offer($("figure"), figures.map((key) => [key, FIGURES[key] ?? key]), view.figure);
   $("figure").hidden = !figures.length;
