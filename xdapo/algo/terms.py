@@ -1,7 +1,8 @@
 """The seam for algorithms that add a term to each token's advantage, as distillation does.
 
-A new one is a class like the one in `distillation.py`, and a line in `advantage_terms`. The trainer
-checks, loads, shards and runs the frozen models that it names, and counts their memory.
+A new one is a class like the one in `distillation.py`, with a config section that
+`advantage_terms` and `Experiment.has_advantage_terms` read. The trainer checks, loads, shards and
+runs the frozen models that it names, and counts their memory.
 """
 
 from collections.abc import Iterable, Mapping

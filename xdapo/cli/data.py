@@ -47,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--pass-rates",
         type=Path,
         metavar="RUN_DIR",
-        help="print the rows as data again, with each one's pass_rate and attempts in that run",
+        help="print the rows as data again, with each one's pass_rate in that run",
     )
 
 

@@ -90,7 +90,7 @@ class Experiment(Section):
 
     filter: DynamicSampling | None = DynamicSampling()
     """Which groups are trained on: `c.DynamicSampling`, or a function that says so. `None` trains
-    on all, as does a run with a `teacher` and no judger."""
+    on all, as does a run with a `teacher` and no rewards."""
 
     judger: AnyJudger | None = MathJudger()
     """What gives each response its reward: a reward function, or one of the judgers of
@@ -169,9 +169,19 @@ class Experiment(Section):
         return self.judger is not None or self.has_episodes
 
     @property
+    def has_advantage_terms(self) -> bool:
+        """Whether something other than a reward adds to each token's advantage."""
+        return self.teacher is not None
+
+    @property
+    def applied_filter(self) -> DynamicSampling | None:
+        """The filter, unless there is no reward for it to go by."""
+        return self.filter if self.has_rewards else None
+
+    @property
     def trains_every_response(self) -> bool:
         """Whether a response whose reward gives it no advantage can still have a gradient."""
-        return self.loss.needs_every_response or self.teacher is not None
+        return self.loss.needs_every_response or self.has_advantage_terms
 
     @property
     def judging(self) -> JudgerSection:
@@ -246,8 +256,8 @@ class Experiment(Section):
 
     @model_validator(mode="after")
     def _check_teacher_alone(self) -> Self:
-        """Turns the default filter off for a teacher with no judger, and refuses what needs one."""
-        is_alone = self.teacher is not None and self.judger is None
+        """Refuses what needs siblings with one sample, and what needs rewards with none."""
+        is_alone = self.has_advantage_terms and self.judger is None
         if self.sampler.samples == 1 and not is_alone:
             raise ValueError(
                 "sampler.samples must be at least 2, since a reward counts only against its "
@@ -255,13 +265,10 @@ class Experiment(Section):
             )
         if not is_alone:
             return self
-        filter = self.filter
-        if filter and not (filter.keep or filter.rest or filter.metric != "correct"):
-            self.__dict__["filter"] = None  # the section is frozen to all but its own checks
-        if self.filter and self.sampler.samples == 1:
-            raise ValueError("a filter compares siblings, so sampler.samples must be at least 2")
+        if self.applied_filter and self.sampler.samples == 1:
+            raise ValueError("the filter compares siblings: raise sampler.samples, or filter=none")
         needs_rewards = {
-            "filter": self.filter,
+            "filter": self.filter not in (None, DynamicSampling()),
             "loss.critic": self.loss.critic,
             "temperature_control": self.temperature_control,
             "progress_bonus": self.progress_bonus,
@@ -274,7 +281,7 @@ class Experiment(Section):
 
     @model_validator(mode="after")
     def _check_scoring(self) -> Self:
-        if not (self.has_rewards or self.teacher):
+        if not (self.has_rewards or self.has_advantage_terms):
             raise ValueError(
                 "with judger=None nothing gives a reward: that needs agent=c.Environment or "
                 "c.Agent, or a teacher"

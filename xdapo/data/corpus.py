@@ -195,7 +195,7 @@ def _deduplicate(sources: list[LoadedSource]) -> None:
     """Keeps a problem in the first source that has it, or in none if their answers disagree."""
     answers: dict[str, str] = {}
     disputed = {key for loaded in sources for key in loaded.disputed}
-    for problem in _all_problems(sources):
+    for problem in _all_problems([each for each in sources if each.options.needs_answers]):
         if not same_gold(answers.setdefault(problem.id, problem.answer), problem.answer):
             disputed.add(problem.id)
     earlier: set[str] = set()

@@ -17,6 +17,7 @@ from xdapo.data.golds import NoAnswerError, same_gold
 from xdapo.data.locate import locate
 from xdapo.data.memory_rows import memory_rows
 from xdapo.data.messages import NoQuestionError, with_template
+from xdapo.data.resting import ATTEMPTS, PASS_RATE
 from xdapo.data.row_checks import RowChecks
 from xdapo.data.rows import NoHeaderError, Row, RowError, Rows
 from xdapo.data.shapes import ParsedRow, RowParser
@@ -290,6 +291,8 @@ def _hash_question(messages: Messages) -> str:
 
 def row_key(question: str, answer: str, columns: Mapping[str, Any]) -> str:
     """Returns a hash of all that a row holds, given the id of its question."""
+    if ATTEMPTS in columns:  # a rated row keeps its id, and so its side of the held-out split
+        columns = {k: v for k, v in columns.items() if k not in (PASS_RATE, ATTEMPTS)}
     return _hash([question, answer, format_independent(columns)])
 
 

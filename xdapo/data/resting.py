@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from xdapo.types import FilterResult, Group, Problem
 
-PASS_RATE, ATTEMPTS = "pass_rate", "attempts"  # the columns that a run's streaks start from
+PASS_RATE, ATTEMPTS = "pass_rate", "pass_rate_attempts"  # columns that streaks start from
 
 # A solved problem is checked less often, since it is slower to be forgotten than one is learnt.
 _FLOOR_IF_RIGHT, _FLOOR = 1 / 8, 1 / 4

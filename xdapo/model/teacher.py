@@ -40,12 +40,12 @@ def find_teacher(
             f"the {name} reads at most {teacher.max_positions} tokens, but a prompt and its "
             f"response can have {max_length}: lower sampler.max_tokens or data.max_prompt_tokens"
         )
-    if teacher.stop_ids and teacher.stop_ids.isdisjoint(stop_ids):
+    if (end := teacher.tokenizer.eos_token_id) is not None and end not in stop_ids:
         log.warning(
             "the %s ends its responses with %r, so the model may learn never to stop: add that "
             "token to sampler.stop",
             name,
-            teacher.decode([min(teacher.stop_ids)]),
+            teacher.decode([end]),
         )
     return teacher
 

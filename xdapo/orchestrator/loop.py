@@ -77,7 +77,10 @@ class Orchestrator:
         self._timer = StepTimer()
         self._sampler = task.build_sampler()
         self._buffer = ReplayBuffer(
-            self._sampler, experiment.sampler.prompts, experiment.schedule, experiment.filter
+            self._sampler,
+            experiment.sampler.prompts,
+            experiment.schedule,
+            experiment.applied_filter,
         )
         self._checkpoints = CheckpointManager(
             experiment, task.corpus.train, folder.path, resume_point, self._buffer, runtime.trainer

@@ -53,7 +53,7 @@ def _count(
     while (draw := sampler.draw()).number < counted.stop:
         responses = workload.limited_responses(experiment, draw, attempt=0)
         group = judged_group(experiment, draw, responses)
-        group.filter_result = classify(group, experiment.filter)
+        group.filter_result = classify(group, experiment.applied_filter)
         is_kept = group.filter_result is FilterResult.KEPT
         if group.number in counted:
             counts.tokens += sum(length for length, _ in responses)

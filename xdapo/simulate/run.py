@@ -53,7 +53,7 @@ class Simulation:
         self._sampler = sampler
         self._draws: list[Group] = []  # in order, and without their rollouts
         self.buffer = self.buffer_type(
-            sampler, experiment.sampler.prompts, experiment.schedule, experiment.filter
+            sampler, experiment.sampler.prompts, experiment.schedule, experiment.applied_filter
         )
         self._now = self._train_s = 0.0
         self._trained: list[int] = []  # each group's tokens
@@ -225,6 +225,6 @@ class Simulation:
             draw = next(draws)
             responses = self._workload.limited_responses(experiment, draw, attempt=0)
             group = judged_group(experiment, draw, responses)
-            if classify(group, experiment.filter) is FilterResult.KEPT:
+            if classify(group, experiment.applied_filter) is FilterResult.KEPT:
                 unbiased.append(sum(length for length, _ in responses))
         return sum(self._trained) / sum(unbiased) - 1

@@ -155,6 +155,31 @@ def test_an_evaluation_needs_no_teacher(project):
     assert run_command(["eval", "tiny.py", "teacher.path=./absent"]) == 0
 
 
+def test_the_filter_is_off_only_while_there_is_no_reward(teacher):
+    alone = c.Experiment(name="x", steps=1, teacher=teacher, judger=None)
+    assert alone.applied_filter is None
+    assert alone.replace(judger=c.MathJudger()).applied_filter == c.DynamicSampling()
+    assert alone.replace(agent=c.Agent(function=print)).applied_filter == c.DynamicSampling()
+
+
+def test_answers_that_nothing_reads_drop_no_prompt(with_teacher, capsys):
+    for name in "ab":
+        rows = ({"question": f"Tell of {n % 9}", "answer": f"{name}{n}"} for n in range(18))
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = [*ALONE, "evaluator=none", "data.train=['a.jsonl','b.jsonl']"]
+    assert run_command(["check", "tiny.py", "--json", *options]) == 0
+    assert json.loads(capsys.readouterr().out)["train_problems"] == 9
+
+
+def test_a_teacher_that_ends_its_responses_otherwise_is_warned_of(with_teacher, capsys):
+    tokenizer = make_tokenizer()
+    tokenizer.eos_token = "ab"
+    tokenizer.save_pretrained("teacher")
+    for stop, warns in ([], True), (["sampler.stop=[257]"], False):
+        assert run_command(["check", "tiny.py", *ALONE, *stop]) == 0
+        assert ("ends its responses with 'ab'" in capsys.readouterr().err) == warns
+
+
 def with_another_token(folder):
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<think>"])

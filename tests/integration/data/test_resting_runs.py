@@ -57,7 +57,11 @@ def test_the_next_run_starts_from_the_pass_rates_of_the_last(capsys):
     assert run_command(["data", "data.jsonl", "--pass-rates", "runs/tiny"]) == 0
     Path("rated.jsonl").write_text(capsys.readouterr().out)
     rows = lines("rated.jsonl", ".")
-    rated = {str(r["answer"]): (r["pass_rate"], r["attempts"]) for r in rows if "pass_rate" in r}
+    rated = {
+        str(r["answer"]): (r["pass_rate"], r["pass_rate_attempts"])
+        for r in rows
+        if "pass_rate" in r
+    }
     assert rated == {gold: (sum(own) / len(own), len(own)) for gold, own in marks.items()}
     assert [row["question"] for row in rows] == [r["question"] for r in lines("data.jsonl", ".")]
 

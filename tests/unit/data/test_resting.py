@@ -5,8 +5,10 @@ import pytest
 
 from xdapo import config as c
 from xdapo.data.adaptive.sampler import AdaptiveSampler
+from xdapo.data.problems import row_key
 from xdapo.data.resting import Resting, report_pass_rates
 from xdapo.data.sampler import MixturePart, ProblemSampler
+from xdapo.monitor.pass_rates import count_attempts
 from xdapo.orchestrator.buffer.filtering import classify
 from xdapo.orchestrator.metrics import response_metrics
 from xdapo.types import FinishReason, Group, Problem, Rollout, Verdict
@@ -95,7 +97,7 @@ def test_the_draws_depend_on_the_seed_and_survive_a_restore():
 
 
 def test_epochs_and_weights_count_turns():
-    solved = problems(400, lambda n: {"pass_rate": 1, "attempts": 99} if n < 200 else {})
+    solved = problems(400, lambda n: {"pass_rate": 1, "pass_rate_attempts": 99} if n < 200 else {})
     source = sampler(solved, epochs=4, mixture=[MixturePart(200, 3.0), MixturePart(200, 1.0)])
     assert source.expected_draws() == 1200 / 8 + 400
     is_solved = Counter()
@@ -105,7 +107,9 @@ def test_epochs_and_weights_count_turns():
 
 
 def test_temperature_control_sees_the_mean_reward_that_it_would_without_resting():
-    mostly_solved = problems(400, lambda n: {"pass_rate": 1, "attempts": 99} if n % 5 else {})
+    mostly_solved = problems(
+        400, lambda n: {"pass_rate": 1, "pass_rate_attempts": 99} if n % 5 else {}
+    )
     control = c.TemperatureControl(window=10_000, low=0.3, high=0.8)
     experiment = c.Experiment(
         name="x", steps=1, filter=c.DynamicSampling(rest=True), temperature_control=control
@@ -119,14 +123,14 @@ def test_temperature_control_sees_the_mean_reward_that_it_would_without_resting(
 @pytest.mark.parametrize(
     ("columns", "chance", "warns"),
     [
-        ({"pass_rate": 1.0, "attempts": 16}, 1 / 4, False),
-        ({"pass_rate": "0", "attempts": "16.0"}, 1 / 4, False),
+        ({"pass_rate": 1.0, "pass_rate_attempts": 16}, 1 / 4, False),
+        ({"pass_rate": "0", "pass_rate_attempts": "16.0"}, 1 / 4, False),
         ({"pass_rate": 0}, 1 / 2, False),
-        ({"pass_rate": 0.9, "attempts": 99}, 1, False),
+        ({"pass_rate": 0.9, "pass_rate_attempts": 99}, 1, False),
         ({"pass_rate": None}, 1, False),
         ({"pass_rate": 100}, 1, True),
         ({"pass_rate": "hard"}, 1, True),
-        ({"pass_rate": 1, "attempts": -3}, 1, True),
+        ({"pass_rate": 1, "pass_rate_attempts": -3}, 1, True),
     ],
 )
 def test_a_streak_starts_from_a_stated_pass_rate(columns, chance, warns, caplog):
@@ -134,3 +138,24 @@ def test_a_streak_starts_from_a_stated_pass_rate(columns, chance, warns, caplog)
     report_pass_rates(items)
     assert Resting(items, GROUP).chance("0") == chance
     assert ("must be from 0 to 1" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("marks", "is_episode", "expected"),
+    [
+        ([True, False, False], False, {"p": (1, 3)}),
+        ([True, None, None], True, {"p": (1, 3)}),  # a game that marks only wins
+        ([False, None, None], False, {}),  # only rewards, and a response that was cut off
+        ([False, None, None], True, {}),
+    ],
+)
+def test_a_pass_rate_counts_every_judged_response_or_none(marks, is_episode, expected):
+    row = {"problem_id": "p", "fate": "trained", "reward": 0} | ({"turns": 2} if is_episode else {})
+    rows = [row | {"correct": mark} for mark in marks]
+    rows += [row | {"fate": "expired", "correct": True}, row | {"reward": None}, {"other": 1}]
+    assert count_attempts(rows) == expected
+
+
+def test_a_rated_row_keeps_its_id():
+    rated = {"level": 3, "pass_rate": 0.5, "pass_rate_attempts": 8}
+    assert row_key("q", "", rated) == row_key("q", "", {"level": 3}) != row_key("q", "", {})
