@@ -1,6 +1,6 @@
 """The workload of versus_trl.py, and the process that trains it with xdapo or with TRL.
 
-SmolLM2-135M-Instruct in fp32 on the CPU, on one-step word problems (numbers up to 40, factors up
+SmolLM2-135M-Instruct on the CPU, on one-step word problems (numbers up to 40, factors up
 to 12) in the same order: 8 prompts x 8 samples of up to 48 tokens at temperature 1, the same
 rewards with an overlong buffer of 24, the DAPO loss, and AdamW at 2e-5. Both get huge pages.
 """
@@ -52,7 +52,7 @@ def is_right(text, answer):
     return plain_number(last_number(text) or "") == int(answer)
 
 
-def workload(folder, steps, seed, updates):
+def workload(folder, steps, seed, updates, dtype, pack_tokens):
     path = Path(folder, "problems.jsonl")
     path.write_text("".join(f"{json.dumps(row)}\n" for row in problems()[0]))
     return c.Experiment(
@@ -60,7 +60,7 @@ def workload(folder, steps, seed, updates):
         steps=steps,
         seed=seed,
         work_dir=Path(folder, "run"),
-        model=c.Model(path=MODEL, dtype="float32"),
+        model=c.Model(path=MODEL, dtype=dtype),
         data=c.Data(train=path, system=SYSTEM, max_prompt_tokens=64),
         resources=c.Resources(device="cpu"),
         engine=c.Embedded(max_requests=64),
@@ -69,9 +69,9 @@ def workload(folder, steps, seed, updates):
         filter=None,
         judger=c.MathJudger(extract="last_number"),
         overlong=c.Overlong(buffer_tokens=24),
-        loss=c.PolicyLoss(dual_clip=None, tis_cap=None, chunk_tokens=448),
+        loss=c.PolicyLoss(dual_clip=None, tis_cap=None, chunk_tokens=pack_tokens),
         trainer=c.Trainer(
-            lr=2e-5, updates=updates, pack_tokens=448, activation_checkpointing=False
+            lr=2e-5, updates=updates, pack_tokens=pack_tokens, activation_checkpointing=False
         ),
         evaluator=None,
         checkpoint=c.Checkpoint(every=None),
@@ -157,9 +157,8 @@ def run_trl(experiment, export, micro_batch):
         lr_scheduler_type="constant",
         adam_beta2=settings.betas[1],
         weight_decay=settings.weight_decay,
-        # TRL's defaults of bf16 and checkpointing are both slower on a CPU.
-        bf16=False,
-        gradient_checkpointing=False,
+        bf16=experiment.model.dtype == "bfloat16",  # over fp32 weights, as in xdapo
+        gradient_checkpointing=False,  # its default, which is slower
         model_init_kwargs={"dtype": "float32"},
         use_cpu=True,
         shuffle_dataset=False,

@@ -77,9 +77,13 @@ def race(settings):
     return steps
 
 
+def tuning(args):
+    return {name: getattr(args, name) for name in ("micro_batch", "pack_tokens", "dtype")}
+
+
 def compare_steps(args):
     shared = {"steps": args.steps or 2, "seed": 0, "updates": 1}
-    shared |= {"exports": False, "micro_batch": args.micro_batch}
+    shared |= {"exports": False, **tuning(args)}
     ours, theirs = race(dict.fromkeys(TURN_S, shared)).values()
     speedup = sum(step["s"] for step in theirs) / sum(step["s"] for step in ours)
     memory = ours[-1]["peak_gb"] / theirs[-1]["peak_gb"]
@@ -89,7 +93,7 @@ def compare_steps(args):
 
 def compare_time_to_accuracy(args):
     print(json.dumps({"accuracy_at_the_start": round(accuracy(), 3)}), flush=True)
-    shared = {"steps": args.steps or 16, "exports": True, "micro_batch": args.micro_batch}
+    shared = {"steps": args.steps or 16, "exports": True, **tuning(args)}
     schedules = {
         "xdapo": {"updates": 1, "overrides": args.schedule},
         "trl": {"updates": args.trl_updates},
@@ -114,6 +118,8 @@ def main():
     parser.add_argument("figure", choices=["step", "accuracy"], nargs="?", default="step")
     parser.add_argument("--steps", type=int, help="2 for step, and at most 16 for accuracy")
     parser.add_argument("--micro-batch", type=int, default=8, help="TRL's")
+    parser.add_argument("--pack-tokens", type=int, default=448, help="xdapo's")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     group = parser.add_argument_group("for accuracy")
     group.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     group.add_argument("--sides", choices=TURN_S, nargs="+", default=list(TURN_S))
