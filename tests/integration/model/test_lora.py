@@ -27,7 +27,9 @@ def test_only_adapters_learn_with_the_base_as_reference_and_engines_get_them_mer
     groups, config = batch(base), experiment(c.PolicyLoss(kl_coef=0.3), updates=2, pack_tokens=64)
     worker, metrics, updates = take_one_step(start, config, groups, lr=0.01)
     reference.check_updates(start, groups, config, updates, metrics, frozen=base)
-    assert worker._frozen is None and worker.policy.packs_sequences and metrics["train/kl"] > 1e-3
+    assert (
+        worker._reference is None and worker.policy.packs_sequences and metrics["train/kl"] > 1e-3
+    )
     model = worker.policy.model
     frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
     assert reference.flat(frozen).equal(reference.flat(base.parameters()))
