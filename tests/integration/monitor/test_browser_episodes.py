@@ -55,7 +55,7 @@ def test_a_games_episodes_are_counted_as_the_run_counts_them_and_shown_as_it_pla
         expect(page.locator("#list .start")).to_have_text(errors)
         page.locator("#list tbody tr").first.click()
         expect(page.locator("#sample .failure")).to_contain_text("OSError: <b>no</b> board")
-        expect(page.locator("#response")).to_have_text("The response is empty.")
+        expect(page.locator("#response p")).to_have_text("The response is empty.")
 
         page.select_option("#verdict", "")
         page.fill("#search", "<i>no.")
