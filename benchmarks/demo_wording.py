@@ -19,6 +19,8 @@ from itertools import cycle
 from pathlib import Path
 from statistics import fmean, quantiles
 
+import xdapo
+from xdapo import config as c
 from xdapo.data.demo import demo_rows
 
 CONFIG = Path(__file__).parents[1] / "configs" / "dapo_math_async.py"
@@ -98,6 +100,26 @@ def reworded_rows():
             wording = next(wordings[sign])
             rows.append(row | {"question": wording.format(a=a, b=b), "wording": wording})
     return rows
+
+
+def held_out_sets():
+    """Returns the held-out sums once in the demo's templates, and once in other wording."""
+    return {"demo": demo_rows(held_out=True), "reworded": reworded_rows()[::TELLINGS]}
+
+
+def score_held_out(experiment, path, max_tokens):
+    """Returns a model's greedy figures on each of those sets, with the experiment's prompt."""
+    sets = {name: c.EvalSet(data=rows) for name, rows in held_out_sets().items()}
+    metrics = xdapo.evaluate(
+        experiment.replace(
+            model=c.Model(path=path),
+            judger=c.MathJudger(extract="last_number"),
+            sampler=c.Sampler(max_tokens=max_tokens),
+            evaluator=c.Evaluator(sets=sets),
+        )
+    )
+    figures = ("accuracy", "cut_off", "mean_tokens")
+    return {name: {key: metrics[f"eval/{name}/{key}"] for key in figures} for name in sets}
 
 
 def evaluate(model, sets, max_tokens, file):

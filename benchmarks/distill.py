@@ -17,12 +17,10 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import torch
-from demo_wording import TELLINGS, reworded_rows
+from demo_wording import held_out_sets, score_held_out
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import xdapo
-from xdapo import config as c
-from xdapo.data.demo import demo_rows
 
 CONFIG = Path(__file__).parents[1] / "configs" / "distill.py"
 KL_TOKENS, ANSWER_TOKENS = 64, 256
@@ -56,22 +54,6 @@ def kl_to_teacher(student, teacher, tokenizer, system, rows):
     return {"kl": kl, "kl_error": stdev(residuals) / fmean(counts) / len(rows) ** 0.5}
 
 
-def accuracies(experiment, path, sets):
-    """Returns `xdapo.evaluate`'s figures for each set."""
-    evaluated = {name: c.EvalSet(data=rows) for name, rows in sets.items()}
-    metrics = xdapo.evaluate(
-        experiment.replace(
-            model=c.Model(path=path),
-            teacher=None,
-            judger=c.MathJudger(extract="last_number"),
-            sampler=c.Sampler(max_tokens=ANSWER_TOKENS),
-            evaluator=c.Evaluator(sets=evaluated),
-        )
-    )
-    figures = ("accuracy", "cut_off", "mean_tokens")
-    return {name: {key: metrics[f"eval/{name}/{key}"] for key in figures} for name in sets}
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="the run folder")
@@ -84,7 +66,6 @@ def main():
     print(json.dumps({"seconds": round(time.monotonic() - start) if is_new else None}), flush=True)
 
     experiment = xdapo.load_config(CONFIG, *arguments.overrides)
-    sets = {"demo": demo_rows(held_out=True), "reworded": reworded_rows()[::TELLINGS]}
     paths = {
         "before": experiment.model.path,
         "after": str(arguments.folder / "hf" / "final"),
@@ -93,10 +74,10 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained(paths["before"], padding_side="left")
     teacher = AutoModelForCausalLM.from_pretrained(paths["teacher"], dtype="float32")
     for name, path in paths.items():
-        figures = accuracies(experiment, path, sets)
+        figures = score_held_out(experiment, path, ANSWER_TOKENS)
         if name != "teacher":
             student = AutoModelForCausalLM.from_pretrained(path, dtype="float32")
-            for set_name, rows in sets.items():
+            for set_name, rows in held_out_sets().items():
                 figures[set_name] |= kl_to_teacher(
                     student, teacher, tokenizer, experiment.data.system, rows
                 )

@@ -14,7 +14,7 @@ import random
 from itertools import combinations
 from pathlib import Path
 
-from demo_wording import CONFIG, TELLINGS, numbers_in, reworded_rows
+from demo_wording import CONFIG, numbers_in, score_held_out
 
 import xdapo
 from xdapo import config as c
@@ -41,18 +41,8 @@ def problems():
 
 
 def score(experiment, path):
-    sets = {"demo": demo_rows(held_out=True), "reworded": reworded_rows()[::TELLINGS]}
-    metrics = xdapo.evaluate(
-        experiment.replace(
-            model=c.Model(path=path),
-            data=experiment.data.replace(max_prompt_tokens=128),
-            sampler=c.Sampler(max_tokens=EVAL_TOKENS),
-            evaluator=c.Evaluator(sets={name: c.EvalSet(data=rows) for name, rows in sets.items()}),
-        )
-    )
-    return {
-        f"{n}_{key}": metrics[f"eval/{n}/{key}"] for n in sets for key in ("accuracy", "cut_off")
-    }
+    data = experiment.data.replace(max_prompt_tokens=128)
+    return score_held_out(experiment.replace(data=data), path, EVAL_TOKENS)
 
 
 def count(folder):

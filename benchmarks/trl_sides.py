@@ -158,7 +158,7 @@ def run_trl(experiment, export, micro_batch):
         adam_beta2=settings.betas[1],
         weight_decay=settings.weight_decay,
         bf16=experiment.model.dtype == "bfloat16",  # over fp32 weights, as in xdapo
-        gradient_checkpointing=False,  # its default, which is slower
+        gradient_checkpointing=False,  # TRL's default is on, which is slower
         model_init_kwargs={"dtype": "float32"},
         use_cpu=True,
         shuffle_dataset=False,
