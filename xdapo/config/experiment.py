@@ -263,10 +263,10 @@ class Experiment(Section):
                 "sampler.samples must be at least 2, since a reward counts only against its "
                 "siblings'. One is enough with a teacher and judger=None"
             )
-        if not is_alone:
-            return self
         if self.applied_filter and self.sampler.samples == 1:
             raise ValueError("the filter compares siblings: raise sampler.samples, or filter=none")
+        if self.has_rewards or not self.has_advantage_terms:
+            return self
         needs_rewards = {
             "filter": self.filter not in (None, DynamicSampling()),
             "loss.critic": self.loss.critic,
@@ -275,7 +275,7 @@ class Experiment(Section):
             "overlong.buffer_tokens": self.overlong and self.overlong.buffer_tokens,
         }
         for name, value in needs_rewards.items():
-            if value and not self.has_rewards:
+            if value:
                 raise ValueError(f"{name} needs rewards, and with judger=None there are none")
         return self
 

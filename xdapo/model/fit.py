@@ -19,8 +19,7 @@ def check_model_fits(experiment: Experiment, model: ModelSource, device: torch.d
         if engine.expert_parallel > 1 and not any("experts" in key for key in config.to_dict()):
             raise InputError("engine.expert_parallel is set, but the model has no experts")
     for field, size in sizes.items():
-        if (heads := getattr(config, "num_attention_heads", 1)) % size:
-            raise InputError(f"{field} ({size}) must divide the model's {heads} attention heads")
+        _check_divides_heads(field, size, "model", model)
     if model.is_recurrent and trainer.sequence_parallel > 1:
         raise InputError("trainer.sequence_parallel cannot split this model's recurrent layers")
     if lora := experiment.model.lora:
@@ -38,12 +37,14 @@ def check_model_fits(experiment: Experiment, model: ModelSource, device: torch.d
 def check_frozen_model_fits(experiment: Experiment, name: str, model: ModelSource) -> None:
     """Refuses a sequence parallelism that does not suit a teacher."""
     size = experiment.trainer.sequence_parallel
-    if (heads := getattr(model.config.get_text_config(), "num_attention_heads", 1)) % size:
-        raise InputError(
-            f"trainer.sequence_parallel ({size}) must divide the {name}'s {heads} attention heads"
-        )
+    _check_divides_heads("trainer.sequence_parallel", size, name, model)
     if model.is_recurrent and size > 1:
         raise InputError(f"trainer.sequence_parallel cannot split the {name}'s recurrent layers")
+
+
+def _check_divides_heads(field: str, size: int, name: str, model: ModelSource) -> None:
+    if (heads := getattr(model.config.get_text_config(), "num_attention_heads", 1)) % size:
+        raise InputError(f"{field} ({size}) must divide the {name}'s {heads} attention heads")
 
 
 def _check_int8(model: ModelSource, device: torch.device) -> None:

@@ -23,7 +23,7 @@ def _weighted_mean(values: Iterable[tuple[float, float]]) -> float | None:
 
 
 def _weighted_rollouts(groups: list[Group]) -> list[tuple[Rollout, float]]:
-    """Returns each rollout with the inverse chance of its draw, so that resting biases no mean."""
+    """Returns each rollout with the inverse chance of its draw, which makes up for resting."""
     return [(rollout, 1 / group.chance) for group in groups for rollout in group.rollouts]
 
 

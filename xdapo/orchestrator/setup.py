@@ -64,7 +64,7 @@ def open_run(experiment: Experiment, accept_changes: bool, replay: bool) -> Prep
             experiment,
             Settings(experiment, task.corpus.digest, task.corpus.train),
             replace(origin, time=task.now),
-            total_draws=task.build_sampler().total_turns,
+            total_draws=task.build_sampler().total_turns if experiment.epochs else None,
             accept_changes=accept_changes,
             replay=replay,
         )
@@ -104,7 +104,7 @@ def prepare(
         for name, config in frozen_models(advantage_terms(experiment)).items():
             frozen[name] = find_teacher(name, config, model, task.max_length, stop_ids, not gpu)
             check_frozen_model_fits(experiment, name, frozen[name])
-        _log_training_notices(experiment, task)
+        _check_training_settings(experiment, task)
     placement = place(experiment, hardware.gpus)
     spec = RuntimeSpec(experiment, model, hardware, placement, task.max_length, trains, frozen)
     dtype = str(hardware.dtype).removeprefix("torch.")
@@ -152,7 +152,8 @@ def _fit_to_memory(spec: RuntimeSpec) -> RuntimeSpec:
     return replace(spec, experiment=resolved, placement=place(resolved, spec.hardware.gpus))
 
 
-def _log_training_notices(experiment: Experiment, task: TaskSetup) -> None:
+def _check_training_settings(experiment: Experiment, task: TaskSetup) -> None:
+    """Refuses a curriculum with nothing to go by, and warns of settings that may surprise."""
     if experiment.curriculum:
         is_stated = stated_difficulties(experiment.curriculum, task.corpus.train)
         if not (is_stated or experiment.has_rewards):
