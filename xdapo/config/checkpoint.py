@@ -1,5 +1,7 @@
 """The config of checkpoints and exports."""
 
+from typing import Literal
+
 from pydantic import (
     PositiveInt,
 )
@@ -30,3 +32,11 @@ class Checkpoint(Section):
 
     export_every: PositiveInt | None = None
     """The steps between exports to `hf/step-N`. `None` leaves only `hf/best` and `hf/final`."""
+
+    export_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The dtype of exported weights. `"bfloat16"` halves their size, but rounds away the smallest
+    updates. Checkpoints and LoRA's adapters are fp32 either way."""
+
+    export_on_stop: bool = True
+    """Whether a run that a signal stops writes `hf/stopped` after its checkpoint. `launch/slurm.sh`
+    turns it off, to requeue in time. A run that fails writes it either way."""

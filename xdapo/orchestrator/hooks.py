@@ -117,7 +117,9 @@ class Hooks:
         self._folder.write_callback_state(None)  # a stop does not hold for a longer run
         return final
 
-    async def on_abort(self, step: int, settled: list[GroupFate], trainer_is_alive: bool) -> None:
+    async def on_abort(
+        self, step: int, settled: list[GroupFate], trainer_is_alive: bool, exports: bool
+    ) -> None:
         """Saves a run that ends early: a checkpoint that spares a replay, and its model so far."""
         self._write_row(self._row)
         await asyncio.to_thread(self._checkpoints.flush_journal, step + 1)
@@ -130,7 +132,7 @@ class Hooks:
             if self._folder.last_step() == step:
                 await self._save_checkpoint()
         finally:  # there may be room for the weights alone
-            if await self._runtime.trainer.has_learnt():
+            if exports and await self._runtime.trainer.has_learnt():
                 log.info("the weights so far are in %s", await self._export("stopped", None))
 
     async def _export_evaluate_and_checkpoint(self, step: int) -> None:

@@ -233,8 +233,7 @@ class Orchestrator:
         try:
             await self._stop_producing(engine_is_alive=not isinstance(error, StallError))
             if error and self._has_started:
-                is_lost = isinstance(error, StallError | TrainerLostError)
-                await self._save_on_stop(trainer_is_alive=not is_lost)
+                await self._save_on_stop(error)
         finally:
             self._checkpoints.journal.close()
             await self._monitor.close(error)
@@ -250,8 +249,14 @@ class Orchestrator:
         await self._runtime.stop_engines()
         await self._task.close()
 
-    async def _save_on_stop(self, trainer_is_alive: bool) -> None:
+    async def _save_on_stop(self, cause: BaseException) -> None:
+        has_failed = isinstance(cause, Exception)  # and was not cancelled by a signal
         try:
-            await self._hooks.on_abort(self.step, self._buffer.record.settled, trainer_is_alive)
+            await self._hooks.on_abort(
+                self.step,
+                self._buffer.record.settled,
+                trainer_is_alive=not isinstance(cause, StallError | TrainerLostError),
+                exports=has_failed or self._experiment.checkpoint.export_on_stop,
+            )
         except Exception as error:  # the first cause is the one to report
             log.warning("could not save the run: %s", format_error(error))
