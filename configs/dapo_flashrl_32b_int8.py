@@ -39,7 +39,7 @@ full = c.Experiment(
     loss=loss.replace(tis_cap=8.0),
     trainer=trainer.replace(lr=1e-6, betas=(0.9, 0.999), weight_decay=0.1, updates=4),
     evaluator=c.Evaluator(every=5),
-    checkpoint=c.Checkpoint(every=10),
+    checkpoint=c.Checkpoint(every=10, export_dtype="bfloat16"),
 )
 
 small = base["small"].replace(

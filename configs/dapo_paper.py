@@ -37,7 +37,7 @@ full = c.Experiment(
     ),
     trainer=trainer.replace(lr=1e-6, warmup=20, updates=16),
     evaluator=c.Evaluator(every=5, samples=32, temperature=1.0, top_p=0.7),
-    checkpoint=c.Checkpoint(every=10, export_every=50),
+    checkpoint=c.Checkpoint(every=10, export_every=50, export_dtype="bfloat16"),
 )
 
 # A 135M model does not write the `Answer:` line that the paper's judger needs.

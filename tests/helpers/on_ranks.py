@@ -46,7 +46,7 @@ def save_and_restore(case, worker, folder):
 
     checkpoint = folder / f"checkpoint-{count}"
     checkpoint.mkdir(exist_ok=True)
-    stored, saved = worker.save(checkpoint, version=1)["trainer"], state()
+    stored, saved = worker.save(checkpoint, version=1).result()["trainer"], state()
     if (earlier := folder / f"checkpoint-{count - 1}").exists():
         del worker.optimizer._moments  # as in a worker that has just started
         worker.restore(earlier, stored | {"ranks": count - 1})

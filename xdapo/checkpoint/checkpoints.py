@@ -1,26 +1,29 @@
 """Checkpoint folders: writing one, proving one whole, and which to keep."""
 
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from xdapo import config as c
 from xdapo.checkpoint.frames import FORMAT_VERSION, Record, check_format, frame, read_frames
 from xdapo.errors import InputError
-from xdapo.utils.disk import file_checksum, write_atomically
+from xdapo.utils.disk import file_damage, write_atomically
 
 _STATE = "state.msgpack"
-_READERS = 16
 
 
 class DamageError(InputError):
     """A checkpoint is not as it was written."""
 
+    @classmethod
+    def of(cls, path: Path, damage: str) -> Self:
+        return cls(f"the checkpoint {path} is damaged: {damage}")
+
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint that has been checked: its folder, its header and its buffer's groups."""
+    """A checkpoint that has been opened: its folder, its header and its buffer's groups."""
 
     path: Path
     header: Record
@@ -51,23 +54,20 @@ def read_state(path: Path) -> tuple[Record, list[Record]]:
 
 
 def open_checkpoint(path: Path, checks_files: bool = True) -> Checkpoint:
-    """Reads a checkpoint's state and checks every file's checksum, or raises DamageError."""
+    """Reads a checkpoint's state and checks every file's checksum, or raises DamageError.
+
+    Without `checks_files` it sees only that the files are there.
+    """
     header, groups = read_state(path)
+    damage: str | None
     if header.get("groups") != len(groups):
-        raise DamageError(f"the checkpoint {path} is damaged: {_STATE} is missing or not whole")
-
-    def check(name: str) -> None:
-        try:
-            if file_checksum(path / name) != header["files"][name]:
-                raise DamageError(f"the checkpoint {path} is damaged: {name} has changed")
-        except FileNotFoundError:
-            raise DamageError(f"the checkpoint {path} is damaged: {name} is missing") from None
-        except OSError as error:
-            raise InputError(f"cannot read {path / name}: {error.strerror}") from None
-
-    if checks_files:
-        with ThreadPoolExecutor(_READERS) as readers:
-            list(readers.map(check, header["files"]))
+        damage = f"{_STATE} is missing or not whole"
+    elif checks_files:
+        damage = file_damage(path, header["files"])
+    else:
+        damage = next((f"{n} is missing" for n in header["files"] if not (path / n).exists()), None)
+    if damage:
+        raise DamageError.of(path, damage)
     return Checkpoint(path.absolute(), header, groups)
 
 

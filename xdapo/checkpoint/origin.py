@@ -1,7 +1,7 @@
 """What a run's first launch settles for all later ones. config.json keeps it as `origin`."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -25,6 +25,7 @@ class Origin:
     uses_adapter_tokenizer: bool  # earlier releases took the base model's
     run: Path | None = None  # the folder that this was read from
     reading: int = READING  # how its data is read
+    commits: dict[str, str] = field(default_factory=dict)  # of hub models, by name@revision
 
     @property
     def has_legacy_reading(self) -> bool:
@@ -36,6 +37,7 @@ class Origin:
             "model_path": self.model_path,
             "uses_adapter_tokenizer": self.uses_adapter_tokenizer,
             "reading": self.reading,
+            "commits": self.commits,
         }
 
 
@@ -70,6 +72,7 @@ def read_origin(run: Path) -> Origin | None:
         uses_adapter_tokenizer=origin["uses_adapter_tokenizer"],
         run=run,
         reading=origin.get("reading", 1) if has_steps else READING,
+        commits=origin.get("commits", {}),
     )
 
 

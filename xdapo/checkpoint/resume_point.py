@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,10 +64,14 @@ def prepare_resume(
     total_draws: int | None,
     accept_changes: bool,
     replay: bool,
+    checks_files: bool = True,
+    damaged: Collection[Path] = (),
 ) -> ResumePoint | None:
     """Readies the folder, and returns where this launch starts, or None if its run is finished.
 
-    `total_draws` is how many problems the experiment's epochs hold, if it counts in epochs.
+    `total_draws` is how many problems the experiment's epochs hold, if it counts in epochs. Without
+    `checks_files` the checkpoint's checksums are left to the trainer's ranks. If they find damage,
+    call this again with that checkpoint among `damaged`.
     """
     journal, stored = Journal(folder.path / "journal"), folder.stored_config()
     reached = max(folder.last_step(), saved_steps(folder.path))
@@ -79,10 +84,12 @@ def prepare_resume(
             return None
     # With no step finished there is no run to protect, and other settings just start again.
     is_reusable = reached or (stored and not any(c.alters_learning for c in changes))
-    checkpoint = _newest_whole(folder.path)
+    checkpoint = _newest_whole(folder.path, checks_files, damaged)
     is_from_other_run = not checkpoint and experiment.checkpoint.start_from is not None
     if is_from_other_run:
-        checkpoint = _fork_point(Path(experiment.checkpoint.start_from or "").expanduser())
+        checkpoint = _fork_point(
+            Path(experiment.checkpoint.start_from or "").expanduser(), checks_files
+        )
     base = checkpoint.step if checkpoint else 0
     segments = journal.segments_after(base) if replay and is_reusable else []
     point = ResumePoint(settings, checkpoint, segments, is_fork=is_from_other_run and not segments)
@@ -117,12 +124,15 @@ def _check_changes(changes: list[Change], experiment: Experiment, run: Path, acc
         )
 
 
-def _newest_whole(run: Path) -> Checkpoint | None:
-    """Returns the run's newest checkpoint that is not damaged."""
+def _newest_whole(run: Path, checks_files: bool, damaged: Collection[Path]) -> Checkpoint | None:
+    """Returns the run's newest checkpoint that is not known or found to be damaged."""
     for step in reversed(checkpoint_steps(run)):
+        if (path := checkpoint_path(run, step)) in damaged:
+            continue
         try:
-            log.info("checking %s", checkpoint_path(run, step))
-            return open_checkpoint(checkpoint_path(run, step))
+            if checks_files:
+                log.info("checking %s", path)
+            return open_checkpoint(path, checks_files)
         except DamageError as error:
             log.warning("%s", error)
     return None
@@ -137,7 +147,7 @@ def open_start_checkpoint(experiment: Experiment, checks_files: bool = True) -> 
     return checkpoint
 
 
-def _fork_point(path: Path, checks_files: bool = True) -> Checkpoint:
+def _fork_point(path: Path, checks_files: bool) -> Checkpoint:
     """Opens the checkpoint of another run that `checkpoint.start_from` names."""
     if steps := checkpoint_steps(path):
         choices = ", ".join(str(checkpoint_path(path, step)) for step in steps)

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from xdapo.checkpoint.checkpoints import checkpoint_steps
 from xdapo.checkpoint.folder import RunFolder
+from xdapo.checkpoint.origin import find_origin
 from xdapo.checkpoint.resume_point import open_start_checkpoint
 from xdapo.cli.common import add_config_arguments, load
 from xdapo.config import Experiment
@@ -54,13 +55,15 @@ def _gpu(text: str) -> Gpu:
 
 def _download(experiment: Experiment) -> None:
     from xdapo.algo.terms import advantage_terms, frozen_models
-    from xdapo.model.source import download
+    from xdapo.model.source import find_model
 
     data = experiment.data
     named = [source for item in experiment.eval_sets.values() for source in data.listed(item.data)]
     for sources, held_out in ((data.sources("train"), False), (data.sources("eval") + named, True)):
         for source in filter(is_on_hub, sources):
             locate(source, held_out=held_out)
-    download(experiment.model)
-    for config in frozen_models(advantage_terms(experiment)).values():
-        download(config.as_model())
+    frozen = [config.as_model() for config in frozen_models(advantage_terms(experiment)).values()]
+    pinned = find_origin(experiment).commits
+    for model in (experiment.model, *frozen):
+        if model.path:
+            find_model(model, needs_weights=False, pinned=pinned).fetch_weights()

@@ -15,6 +15,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--merge", action="store_true", help="merge LoRA's adapters, whatever model.lora.export was"
     )
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        help="of the weights, in place of the run's checkpoint.export_dtype",
+    )
 
 
 def run(arguments: Namespace) -> None:
@@ -22,4 +27,4 @@ def run(arguments: Namespace) -> None:
     from xdapo.orchestrator.export_checkpoint import export_to_new_folder
 
     source, out = arguments.source.expanduser(), arguments.out.expanduser()
-    export_to_new_folder(source, out, arguments.base, arguments.merge)
+    export_to_new_folder(source, out, arguments.base, arguments.merge, arguments.dtype)

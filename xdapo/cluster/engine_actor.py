@@ -36,9 +36,14 @@ class EngineActor(BaseActor):
         source = find_model(setup.model)
         if isinstance(setup.config, VLLM):
             return VllmBackend(setup, source, self.address)
-        model = source.load_weights(torch.device("cuda" if setup.on_gpu else "cpu"), setup.dtype)
         return EmbeddedBackend(
-            model, setup.config, setup.max_length, source.decode, setup.records_routes, setup.model
+            source.without_weights(torch.device("cuda" if setup.on_gpu else "cpu"), setup.dtype),
+            setup.config,
+            setup.max_length,
+            source.decode,
+            setup.records_routes,
+            setup.model,
+            has_weights=False,
         )
 
     async def submit(self, requests: dict[int, Request]) -> None:

@@ -1,7 +1,7 @@
 """The ranks, as the launcher sees them: one trainer."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from xdapo.config import Experiment
 from xdapo.errors import InputError, TrainerLostError
 from xdapo.model.checksum import Checksums
 from xdapo.model.description import ModelDescription
+from xdapo.trainer.checkpoint_io import Saved, writer_of
 from xdapo.trainer.packing import Pack
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
@@ -83,11 +84,23 @@ class RemoteTrainer:
     async def export(self, folder: Path) -> None:
         await self._on_all("export", folder)
 
-    async def save(self, folder: Path, version: int) -> dict[str, Any] | None:
-        parts = await self._on_all("save", folder, version)
-        if not all(parts):
-            return None
+    async def begin_save(self, folder: Path, version: int, in_background: bool) -> bool:
+        return all(await self._on_all("begin_save", folder, version, in_background))
+
+    async def finish_save(self) -> Saved:
+        timeout_s = self._experiment.resources.collective_timeout_s
+        parts = await self._gather(
+            rank.call("finish_save", timeout_s=timeout_s) for rank in self.ranks
+        )
         return {**parts[0], "files": {k: v for part in parts for k, v in part["files"].items()}}
+
+    async def find_damage(self, folder: Path, checksums: dict[str, int]) -> str | None:
+        by_rank: list[dict[str, int]] = [{} for _ in self.ranks]
+        for name, checksum in checksums.items():
+            # With as many ranks as wrote them, each reads the files that it is about to load.
+            by_rank[writer_of(name) % len(self.ranks)][name] = checksum
+        found = await self._on_each("find_damage", [(folder, its) for its in by_rank])
+        return next(filter(None, found), None)
 
     async def restore(
         self, folder: Path, state: dict[str, Any], weights_only: bool = False
@@ -105,26 +118,26 @@ class RemoteTrainer:
         return await self._on_each(method, [arguments] * len(self.ranks))
 
     async def _on_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Calls a method on every rank, each with its own arguments, and returns the results.
-
-        The first failure ends the wait, since the other ranks may be stuck in a collective.
-        """
+        """Calls a method on every rank, each with its own arguments, and returns the results."""
         async with self._in_order:
-            calls = asyncio.gather(
-                *(rank.call(method, *its) for rank, its in zip(self.ranks, arguments, strict=True))
-            )
-            ends: list[asyncio.Future[Any]] = [calls, self.lost]
-            try:
-                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-                if calls.done():
-                    return calls.result()
-            except ActorError as error:
-                if not error.is_death:
-                    await asyncio.wait([self.lost], timeout=_DEATH_NEWS_S)
-                self._lose(error)
-            finally:
-                calls.cancel()
-                calls.add_done_callback(lambda _: calls.exception())  # or asyncio would log it
+            pairs = zip(self.ranks, arguments, strict=True)
+            return await self._gather(rank.call(method, *its) for rank, its in pairs)
+
+    async def _gather(self, by_rank: Iterable[Awaitable[Any]]) -> list[Any]:
+        """Waits for the ranks' calls, or for one to fail: the rest may hang in a collective."""
+        calls = asyncio.gather(*by_rank)
+        ends: list[asyncio.Future[Any]] = [calls, self.lost]
+        try:
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if calls.done():
+                return calls.result()
+        except ActorError as error:
+            if not error.is_death:
+                await asyncio.wait([self.lost], timeout=_DEATH_NEWS_S)
+            self._lose(error)
+        finally:
+            calls.cancel()
+            calls.add_done_callback(lambda _: calls.exception())  # or asyncio would log it
         raise self.lost.result()
 
     async def _monitor_health(self, rank: ActorHandle, seen: set[str]) -> None:

@@ -29,9 +29,9 @@ from xdapo.cluster.weight_sync import sync_weights
 from xdapo.cluster.weight_transfer.channel import Channel
 from xdapo.engine.backend import EngineSetup
 from xdapo.engine.step_costs import fitted_costs
-from xdapo.errors import RunError
+from xdapo.errors import InputError, RunError
 from xdapo.model.description import describe_model
-from xdapo.model.source import ModelSource
+from xdapo.model.source import ModelSource, absolute_if_local
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.types import Metrics
 from xdapo.utils.tasks import cancel_all
@@ -56,9 +56,9 @@ class RayRuntime:
         # Paths are made absolute, since actors have another working directory.
         self._logs = logs.absolute()
         self._shared_paths = [self._logs]  # every node must see them
-        self._model_config = experiment.model.replace(path=self._share(spec.model))
+        self._model_config = experiment.model.replace(**self._share(spec.model))
         sections = {
-            name: getattr(experiment, name).replace(path=self._share(model))
+            name: getattr(experiment, name).replace(**self._share(model))
             for name, model in spec.frozen_models.items()
         }
         self._terms = advantage_terms(experiment.replace(**sections)) if spec.trains else []
@@ -71,12 +71,15 @@ class RayRuntime:
         self._health_monitors: list[asyncio.Task[None]] = []
         self._engines_lost: asyncio.Future[BaseException] = asyncio.Future()
 
-    def _share(self, model: ModelSource) -> str:
-        """Returns the path by which an actor finds a model, and notes a folder as shared."""
-        if not (folder := Path(model.adapter or model.path)).is_dir():
-            return model.path
-        self._shared_paths.append(folder.absolute())
-        return str(folder.absolute())
+    def _share(self, model: ModelSource) -> dict[str, str | None]:
+        """Returns the path and revision by which an actor finds a model. It notes shared folders.
+
+        A node with a cache of its own fetches the launcher's commit of a hub model.
+        """
+        path = model.adapter or model.path
+        if Path(path).is_dir():
+            self._shared_paths.append(Path(path).absolute())
+        return {"path": absolute_if_local(path), "revision": model.commit}
 
     async def start(self) -> None:
         resources = self._experiment.resources
@@ -97,6 +100,9 @@ class RayRuntime:
             finally:
                 await cancel_all(*starts)
         await self.sync_weights(0)
+        for replica in self.engine.replicas.values():  # an engine checks the model on its weights
+            if replica.failure.done() and isinstance(cause := replica.failure.result(), InputError):
+                raise cause
         indices = range(len(self._placement.engines))
         self._health_monitors = [asyncio.create_task(self._monitor_health(i)) for i in indices]
 
@@ -122,9 +128,11 @@ class RayRuntime:
                     terms=self._terms,
                     seed=experiment.seed,
                     dtype=self._spec.hardware.dtype,
+                    export_dtype=getattr(torch, experiment.checkpoint.export_dtype),
                     logs=self._logs,
                     store=self._store_address,
                     world_size=self._placement.trainers,
+                    ranks_per_node=min(per_node, self._placement.trainers),
                     rank=rank,
                     device=device,
                 )

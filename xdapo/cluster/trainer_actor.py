@@ -1,5 +1,6 @@
 """The actor that runs one rank's train worker."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,13 +20,15 @@ from xdapo.errors import StallError
 from xdapo.model.checksum import Checksums
 from xdapo.model.source import find_model
 from xdapo.model.weights import named_weights
-from xdapo.trainer.fsdp import sent_dtype
+from xdapo.trainer.checkpoint_io import Saved
+from xdapo.trainer.fsdp import loading_device, sent_dtype
 from xdapo.trainer.packing import Pack
 from xdapo.trainer.parallel_dims import ParallelDims
 from xdapo.trainer.rank_assignment import PacksByUpdate
 from xdapo.trainer.stats import StepStats
 from xdapo.trainer.worker import TrainWorker
 from xdapo.types import Floats
+from xdapo.utils.disk import file_damage
 
 T = TypeVar("T")
 
@@ -42,9 +45,11 @@ class RankSetup:
     terms: list[AdvantageTerm]
     seed: int
     dtype: torch.dtype
+    export_dtype: torch.dtype
     logs: Path
     store: StoreAddress
     world_size: int
+    ranks_per_node: int
     rank: int
     device: torch.device
 
@@ -82,10 +87,6 @@ class TrainerActor(BaseActor):
         store, on_gpu = open_store(setup.store), setup.device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(setup.device)
-        home = torch.device("meta" if setup.rank else "cpu")
-        model = find_model(setup.model).load_for_training(
-            home, setup.dtype, setup.model.lora, setup.seed
-        )
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=dist.PrefixStore("ranks", store),
@@ -97,16 +98,25 @@ class TrainerActor(BaseActor):
         sp_group = None
         if (size := setup.trainer.sequence_parallel) > 1:
             sp_group, _ = dist.new_subgroups(size, timeout=setup.store.timeout)
+        dims = ParallelDims(
+            setup.device, setup.rank, setup.world_size, sp_group, setup.ranks_per_node
+        )
+        source = find_model(setup.model)
+        stored = source.stored_weights()
+        model = source.load_for_training(
+            loading_device(stored, dims), setup.dtype, setup.model.lora, setup.seed
+        )
         self.worker = TrainWorker(
             model,
             setup.trainer,
             setup.loss,
             setup.dtype,
-            ParallelDims(setup.device, setup.rank, setup.world_size, sp_group),
+            dims,
             is_abandoned=self._note_progress_and_check_abandoned,
             model_config=setup.model,
             logs=setup.logs,
             terms=setup.terms,
+            stored=stored,
         )
         weights = named_weights(model).items()
         tensors = {name: (tuple(w.shape), sent_dtype(w, setup.dtype)) for name, w in weights}
@@ -115,8 +125,16 @@ class TrainerActor(BaseActor):
     async def step(self, packs_by_update: PacksByUpdate, lr: float) -> StepStats:
         return await self._compute(self.worker.step, packs_by_update, lr)
 
-    async def save(self, folder: Path, version: int) -> dict[str, Any] | None:
-        return await self._compute(self.worker.save, folder, version)
+    async def begin_save(self, folder: Path, version: int, in_background: bool) -> bool:
+        self._saving = await self._compute(self.worker.save, folder, version, in_background)
+        return self._saving is not None
+
+    async def finish_save(self) -> Saved:
+        assert self._saving
+        return await asyncio.wrap_future(self._saving)
+
+    async def find_damage(self, folder: Path, checksums: dict[str, int]) -> str | None:
+        return await self._compute(file_damage, folder, checksums)
 
     async def restore(self, folder: Path, state: dict[str, Any], weights_only: bool) -> None:
         await self._compute(self.worker.restore, folder, state, weights_only)
@@ -137,7 +155,8 @@ class TrainerActor(BaseActor):
         return await self._compute(lambda: self.worker.has_learnt)
 
     async def export(self, folder: Path) -> None:
-        await self._compute(self.worker.export, folder, self._setup.model.lora)
+        setup = self._setup
+        await self._compute(self.worker.export, folder, setup.model.lora, setup.export_dtype)
 
     async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """Runs a call on the compute thread, and then frees the GPU's cached memory."""

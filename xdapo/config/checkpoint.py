@@ -26,6 +26,10 @@ class Checkpoint(Section):
     """The step of the best evaluation gets a checkpoint, which is kept until there is a better
     one. `hf/best` is written either way."""
 
+    background: bool = True
+    """Training goes on while a checkpoint is written, from a copy in host memory of 12 bytes a
+    trained parameter. With `False`, or if that much is not free, it waits."""
+
     start_from: Text | None = None
     """The folder of another run's checkpoint, to fork from. A fork needs a `work_dir` of its
     own. `xdapo eval` scores that checkpoint."""

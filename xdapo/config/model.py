@@ -49,6 +49,10 @@ class Model(Section):
     path: Text | None = None
     """A folder or a Hugging Face hub name. `None` leaves it to the variable `MODEL_PATH`."""
 
+    revision: Text | None = None
+    """The branch, tag or commit of a model on the hub. `None` is `main`. A run keeps the commit
+    that this led to at its first launch."""
+
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The dtype of compute: `"float32"`, `"bfloat16"`, or `"auto"`, which is bf16 on a GPU that has
     it. Master weights are always fp32."""

@@ -20,6 +20,9 @@ class Teacher(Section):
     path: Text
     """A folder or a Hugging Face hub name. Its tokenizer must be the model's."""
 
+    revision: Text | None = None
+    """The branch, tag or commit of a teacher on the hub, as `model.revision` is of the model."""
+
     coef: PositiveFloat = 1.0
     """The weight of the teacher's term, beside the advantage that the rewards give."""
 
@@ -36,4 +39,6 @@ class Teacher(Section):
 
     def as_model(self) -> Model:
         """Returns the settings with which the teacher is found and loaded."""
-        return Model(path=self.path, trust_remote_code=self.trust_remote_code)
+        return Model(
+            path=self.path, revision=self.revision, trust_remote_code=self.trust_remote_code
+        )

@@ -7,6 +7,7 @@ import glob
 import logging
 import os
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,15 +17,12 @@ from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patte
 from datasets.naming import filenames_for_dataset_split
 from datasets.utils.metadata import MetadataConfigs
 from huggingface_hub import DatasetCard, get_cached_repo_tree, snapshot_download
-from huggingface_hub.errors import (
-    CachedRepoTreeNotFoundError,
-    HfHubHTTPError,
-    LocalEntryNotFoundError,
-)
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError
 
 from xdapo.config import Source
 from xdapo.data.splits import Splits, choose_split, data_files, in_subset, splits_by_name
 from xdapo.errors import InputError
+from xdapo.utils.hub import http_error, waiting_out_rate_limit
 
 _NOT_CACHED = (LocalEntryNotFoundError, CachedRepoTreeNotFoundError)
 
@@ -43,8 +41,7 @@ def fetch(source: Source, held_out: bool, is_legacy: bool) -> tuple[Path, list[s
     except InputError:
         raise
     except Exception as error:
-        # If the hub answered with an error, the cache was tried only after that.
-        failure = error.__cause__ if isinstance(error.__cause__, HfHubHTTPError) else error
+        failure = http_error(error) or error
     cause = " ".join(filter(None, str(failure).splitlines()[:3]))
     if isinstance(failure, _NOT_CACHED):
         with suppress(OSError, ValueError):
@@ -56,7 +53,8 @@ def fetch(source: Source, held_out: bool, is_legacy: bool) -> tuple[Path, list[s
 
 def _download(name: str, files: list[str]) -> Path:
     patterns = [glob.escape(file) for file in files]
-    return Path(snapshot_download(name, repo_type="dataset", allow_patterns=patterns))
+    call = partial(snapshot_download, name, repo_type="dataset", allow_patterns=patterns)
+    return Path(waiting_out_rate_limit(call))
 
 
 def _left_by_load_dataset(source: Source, held_out: bool) -> tuple[Path, list[str]]:

@@ -31,6 +31,7 @@ class MemoryInputs:
     gpus: int  # what resources.workers_per_node=all means
     trains: bool = True  # False for an evaluation
     frozen_shapes: Mapping[str, ModelShape] = field(default_factory=dict)  # by config section
+    loads_whole: bool = False  # a model's files are of a kind that cannot be read in parts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,18 +113,20 @@ def estimate_memory(experiment: Experiment, inputs: MemoryInputs) -> MemoryEstim
         available = inputs.gpu.usable if inputs.gpu else None
     else:
         available = psutil.virtual_memory().total / placement.per_node
+    copies_checkpoint = inputs.trains and experiment.checkpoint.background
     estimate = MemoryEstimate(
         parameters=inputs.shape.parameters,
         training=training,
         generating=generating,
         full_cache=request_cache * engine.max_requests,
         vllm_budget=budget,
-        host=trainer.host(),
+        host=trainer.host(inputs.loads_whole, copies_checkpoint),
         available=available,
     )
     if inputs.on_gpu:
         return estimate
-    return replace(estimate, host=max(estimate.host, estimate.peak))  # the device is the host
+    copy = trainer.checkpoint_bytes if copies_checkpoint else 0
+    return replace(estimate, host=max(estimate.host, estimate.peak + copy))  # it is the device too
 
 
 def in_gb(size: float) -> float:

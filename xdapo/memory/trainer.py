@@ -112,23 +112,37 @@ class TrainerMemory:
         root, layer = self.shape.root_parameters, self.shape.layer_parameters
         return float((root + 2 * layer + max(root, layer)) * self.dtype.itemsize)
 
-    def host(self) -> float:
-        """Returns the host memory of rank 0, which loads each model whole, one after another."""
-        offloaded = sum(self._shard_bytes(m.shape) for m in self.frozen if m.is_offloaded)
-        loaded = max((m.shape.parameters * self.dtype.itemsize for m in self.frozen), default=0)
-        own = self._own_host()
-        kept = own if self.trainer.offload else 0  # while a frozen model loads
-        return max(own + offloaded, kept + loaded + (offloaded if self.fsdp_ranks else 0))
+    def host(self, loads_whole: bool, copies_checkpoint: bool) -> float:
+        """Returns the most host memory of rank 0, which also writes the exports.
 
-    def _own_host(self) -> float:
-        """Returns what the trained model takes on the host, which loads and exports it in fp32."""
-        model, local = float(_FP32 * self.shape.parameters), self._local_parameters
+        With `loads_whole` it reads each model whole, one after another, as one device always does.
+        """
+        shape, itemsize = self.shape, self.dtype.itemsize
+        offloaded = sum(self._shard_bytes(m.shape) for m in self.frozen if m.is_offloaded)
+        # Experts are written apart, which takes a second copy of them.
+        layer = shape.layer_parameters * (2 if shape.active_experts else 1)
+        export = _FP32 * max(layer, shape.vocabulary * shape.hidden)
+        copy = self.checkpoint_bytes if copies_checkpoint else 0
+        running = self._offloaded_state() + offloaded + export + copy
+        if self.fsdp_ranks and not loads_whole:
+            return running
+        whole = [shape.parameters * (itemsize if self.lora else _FP32)]
+        whole += [model.shape.parameters * itemsize for model in self.frozen]
+        if not self.fsdp_ranks:  # what is offloaded is the very model that was loaded
+            return max(running, whole[0], self._offloaded_state() + sum(whole[1:]))
+        return max(running, max(whole) + self._offloaded_state() + offloaded)
+
+    @property
+    def checkpoint_bytes(self) -> float:
+        """The size of this rank's part of a checkpoint."""
+        return (_FP32 + _MOMENTS) * self._local_parameters
+
+    def _offloaded_state(self) -> float:
+        """Returns what the trained model keeps on the host: its moments, or all of its state."""
+        local = self._local_parameters
         if not self.trainer.offload:
-            return model + (_MOMENTS * local if self.trainer.offload_optimizer else 0)
-        if self.fsdp_ranks:
-            return model + (2 * _FP32 + _MOMENTS) * local + self._frozen_bytes
-        masters = _FP32 * local if self.lora else 0  # otherwise they are that model
-        return model + masters + (_FP32 + _MOMENTS) * local
+            return _MOMENTS * local if self.trainer.offload_optimizer else 0
+        return (2 * _FP32 + _MOMENTS) * local + (self._frozen_bytes if self.fsdp_ranks else 0)
 
     @property
     def _local_parameters(self) -> float:

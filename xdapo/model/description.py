@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
 from xdapo.model.compatibility import Json, compatible_config, compatible_tokenizer_config
+from xdapo.model.hub import pin_name
 from xdapo.model.source import ModelSource, absolute_if_local, read_generation_config
 from xdapo.utils.disk import explain_write_errors
 
@@ -30,14 +31,15 @@ class ModelDescription:
     dtype: str  # of compute, to which LoRA rounds its base
     trust_remote_code: bool
     base_digest: str | None = None  # of the weights at `path` and `adapter`, if those are folders
+    commit: str | None = None  # of a model on the hub
 
     def has_base_changed(self) -> bool:
         """Returns whether other weights are now there, as when a run has replaced its hf/best."""
         now = _weights_digest(self.path, self.adapter)
         return bool(now and self.base_digest and now != self.base_digest)
 
-    def write(self, folder: Path) -> None:
-        """Writes the files beside a model's weights, or beside an adapter's."""
+    def write(self, folder: Path, dtype: str = "float32") -> None:
+        """Writes the files beside a model's weights, which are in `dtype`, or an adapter's."""
         # With a config.json, transformers would look for the base model in an adapter's folder.
         is_adapter = (folder / "adapter_config.json").exists()
         with explain_write_errors(folder):
@@ -45,6 +47,8 @@ class ModelDescription:
                 if not (is_adapter and name == "config.json"):
                     (folder / name).parent.mkdir(exist_ok=True)
                     (folder / name).write_bytes(content)
+            if not is_adapter and dtype != "float32":
+                _edit(folder / "config.json", lambda config: config | {"dtype": dtype})
 
     def source(self, folder: Path) -> ModelSource:
         """Writes the files into a scratch folder, and returns the base model as they set it up."""
@@ -57,6 +61,7 @@ class ModelDescription:
             stop_ids=frozenset(),
             trust_remote_code=trust,
             adapter=self.adapter,
+            commits={pin_name(self.path, self.commit): self.commit} if self.commit else {},
         )
 
 
@@ -81,6 +86,7 @@ def describe_model(
         dtype=str(dtype).removeprefix("torch."),
         trust_remote_code=source.trust_remote_code,
         base_digest=_weights_digest(source.path, source.adapter),
+        commit=source.commit,
     )
 
 
@@ -109,7 +115,7 @@ def _save_config(source: ModelSource, folder: Path) -> None:
 
 
 def _save_generation_config(source: ModelSource, stop_ids: set[int], folder: Path) -> None:
-    config = read_generation_config(source.path, source.adapter)
+    config = read_generation_config(str(source.folder), source.adapter)
     config = config or GenerationConfig.from_model_config(source.config)
     own = config.eos_token_id
     ordered = [own] if isinstance(own, int) else list(own or ())

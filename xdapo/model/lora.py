@@ -46,13 +46,19 @@ def add_adapters(model: PreTrainedModel, config: LoRA, seed: int) -> None:
     """
     import peft
 
-    names = list(target_layers(model, config))
+    layers = target_layers(model, config)
+    # An adapter goes to its layer's device, and on the meta device it would lose its values.
+    unloaded = {layer: layer.weight for layer in layers.values() if layer.weight.is_meta}
+    for layer, weight in unloaded.items():
+        layer.weight = nn.Parameter(torch.zeros((), dtype=weight.dtype).expand(weight.shape))
     settings = peft.LoraConfig(
-        r=config.rank, lora_alpha=config.alpha, target_modules=names, task_type="CAUSAL_LM"
+        r=config.rank, lora_alpha=config.alpha, target_modules=list(layers), task_type="CAUSAL_LM"
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed % 2**63)
         peft.inject_adapter_in_model(settings, model)
+    for layer, weight in unloaded.items():
+        layer.weight = nn.Parameter(weight, requires_grad=False)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

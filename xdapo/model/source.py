@@ -1,11 +1,12 @@
-"""Finds and checks a model, and loads it. Nothing but `load_weights` reads a weight."""
+"""Finds and checks a model, and builds it with its weights or without them."""
 
 import copy
 import json
 import logging
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -27,10 +28,14 @@ from transformers import (
 from xdapo.config import LoRA, Model
 from xdapo.config.messages import unknown_name_message
 from xdapo.errors import InputError
-from xdapo.model.lora import add_adapters, require_peft, with_adapter_merged
+from xdapo.model.hub import Commits, fetch_small_files, fetch_weights, pin_name
+from xdapo.model.lora import ADAPTER, add_adapters, require_peft, with_adapter_merged
+from xdapo.model.stored_weights import StoredWeights
+from xdapo.model.weights import assign
 from xdapo.types import Ids
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_OWN_FORMAT_KEYS = ("quantization_config", "transformers_weights")  # of a config
 # While it builds a model, transformers patches its own classes and torch's default dtype.
 _building = threading.RLock()
 
@@ -41,13 +46,30 @@ log = logging.getLogger(__name__)
 class ModelSource:
     """Holds a model's config and tokenizer, and loads its weights on request."""
 
-    path: str
+    path: str  # a folder, or a name on the hub
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
     trust_remote_code: bool
     adapter: str | None = None  # a folder, to be merged into the weights at `path`
     chat_template: str | None = None  # that of the run's exports, if it is not the tokenizer's
+    commits: Commits = field(default_factory=dict)  # of a model on the hub: its one entry
+
+    @property
+    def commit(self) -> str | None:
+        """The commit that a model on the hub is read from."""
+        return next(iter(self.commits.values()), None)
+
+    @cached_property
+    def folder(self) -> Path:
+        """The folder that holds the model's files, though perhaps not yet its weights."""
+        return _folder_of(self.path, self.commit, self.trust_remote_code)
+
+    def fetch_weights(self) -> Path:
+        """Returns `folder`, once the weights of a model on the hub are there."""
+        if self.folder != Path(self.path):
+            fetch_weights(self.path, self.folder)
+        return self.folder
 
     @property
     def max_positions(self) -> int | None:
@@ -81,10 +103,13 @@ class ModelSource:
         self, device: torch.device, dtype: torch.dtype = torch.float32
     ) -> PreTrainedModel:
         """Returns the model in `dtype`, whatever the checkpoint holds, and with dropout off."""
+        if device.type == "meta":
+            return self.without_weights(device, dtype)
+        folder = self.fetch_weights()
         try:
             with _building:
                 model, report = AutoModelForCausalLM.from_pretrained(
-                    self.path,
+                    folder,
                     config=self.config,
                     dtype=dtype,
                     trust_remote_code=self.trust_remote_code,
@@ -102,6 +127,18 @@ class ModelSource:
                 raise _load_error("adapter", self.adapter, error) from None
         return model.to(device).eval()
 
+    @property
+    def is_read_in_parts(self) -> bool:
+        """Whether single weights can be read from the files. If not, the model loads only whole."""
+        is_pickled = any(self.folder.glob("*.bin")) and not any(self.folder.glob("*.safetensors"))
+        has_own_format = any(getattr(self.config, key, None) for key in _OWN_FORMAT_KEYS)
+        return not (self.adapter or is_pickled or has_own_format)
+
+    def stored_weights(self) -> StoredWeights | None:
+        """Returns a reader of single weights, or None if the model loads only whole."""
+        folder = self.fetch_weights()
+        return StoredWeights(folder, self.skeleton()) if self.is_read_in_parts else None
+
     def load_for_training(
         self, device: torch.device, dtype: torch.dtype, lora: LoRA | None, seed: int
     ) -> PreTrainedModel:
@@ -109,15 +146,32 @@ class ModelSource:
 
         Trainable weights are fp32, and frozen ones `dtype`. On the meta device no weight is read.
         """
-        base_dtype = dtype if lora else torch.float32
-        if device.type == "meta":
-            model = self.skeleton(base_dtype)
-        else:
-            model = self.load_weights(device, base_dtype)
+        model = self.load_weights(device, dtype if lora else torch.float32)
         if lora:
             with _building:
                 add_adapters(model, lora, seed)
+            settings = model.peft_config[ADAPTER]
+            settings.base_model_name_or_path = absolute_if_local(self.path)
+            settings.revision = self.commit
         return model
+
+    def without_weights(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+        """Returns the model with its weights unset, and reads none.
+
+        Its buffers, such as the rotary frequencies, are computed. With the meta device they are on
+        the CPU.
+        """
+        model = self.skeleton(dtype)
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            assign(model, name, torch.zeros_like(buffer, device="cpu"))
+        with _building:
+            model.initialize_weights()
+        if device.type == "meta":
+            return model
+        for weight in model.parameters():  # in place, so that tied weights stay tied
+            unset = nn.Parameter(torch.empty_like(weight, device=device), weight.requires_grad)
+            torch.utils.swap_tensors(weight, unset)
+        return model.to(device)
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """Returns the model on the meta device, where it takes no memory."""
@@ -133,37 +187,53 @@ class ModelSource:
 
 
 def find_model(
-    config: Model, needs_weights: bool = True, uses_adapter_tokenizer: bool = True
+    config: Model,
+    needs_weights: bool = True,
+    uses_adapter_tokenizer: bool = True,
+    pinned: Mapping[str, str] | None = None,
 ) -> ModelSource:
     """Reads the config and tokenizer of a model folder, an adapter folder or a hub name.
 
     An adapter's own tokenizer, chat template and stop ids come before those of its base.
+    `pinned` holds the commits that the run has used before.
     """
     if config.path is None:
         raise InputError("no model: set MODEL_PATH or model.path")
     transformers.logging.disable_progress_bar()
     path, adapter = base_and_adapter(config.path, needs_weights)
-    trust = config.trust_remote_code
+    revision = config.revision or (_adapter_settings(adapter).get("revision") if adapter else None)
+    trust, pin = config.trust_remote_code, pin_name(path, revision)
+    is_local = Path(path).is_dir()
+    if is_local and config.revision:
+        log.warning("the revision %s is not used, since %s is a folder", config.revision, path)
+    folder = str(_folder_of(path, (pinned or {}).get(pin, revision), trust))
     try:
-        model_config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
+        model_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
         if changes := _merge_overrides(model_config, config.config_overrides):
-            model_config = AutoConfig.from_pretrained(path, trust_remote_code=trust, **changes)
+            model_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust, **changes)
     except InputError:
         raise
     except Exception as error:
         raise _load_error("config", path, error) from None
     own = adapter if uses_adapter_tokenizer else None
-    tokenizer = _adapter_tokenizer(own, path, trust) if own else _load_tokenizer(path, trust)
+    tokenizer = _adapter_tokenizer(own, folder, trust) if own else _load_tokenizer(folder, trust)
     return ModelSource(
         path=path,
         config=model_config,
         tokenizer=tokenizer,
         stop_ids=_stop_ids(
-            tokenizer, model_config.get_text_config(), read_generation_config(path, own)
+            tokenizer, model_config.get_text_config(), read_generation_config(folder, own)
         ),
         trust_remote_code=trust,
         adapter=adapter,
+        commits={} if is_local else {pin: Path(folder).name},
     )
+
+
+def _folder_of(path: str, revision: str | None, trust_remote_code: bool) -> Path:
+    if Path(path).is_absolute() or Path(path).is_dir():
+        return Path(path)
+    return fetch_small_files(path, revision, with_code=trust_remote_code)
 
 
 def _load_tokenizer(path: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
@@ -199,29 +269,6 @@ def absolute_if_local(path: str) -> str:
     return str(Path(path).absolute()) if Path(path).is_dir() else path
 
 
-def download(config: Model) -> None:
-    """Puts a hub model's files in the cache: one format of its weights, and no subfolder."""
-    if config.path is None:
-        return
-    path, _ = base_and_adapter(config.path, needs_weights=False)
-    if Path(path).is_dir():
-        return
-    small_files = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
-    if config.trust_remote_code:
-        small_files.append("*.py")
-    for weights in ("*.safetensors", "pytorch_model*.bin"):
-        try:
-            folder = snapshot_download(
-                path, allow_patterns=[*small_files, weights], ignore_patterns="*/*"
-            )
-        except Exception as error:
-            raise _load_error("files", path, error) from None
-        if any(Path(folder).glob(weights)):
-            log.info("downloaded %s to %s", path, folder)
-            return
-    raise InputError(f"the model {path} holds no weights")
-
-
 def _merge_overrides(stored: PreTrainedConfig, overrides: dict[str, Any]) -> dict[str, Any]:
     """Returns the config values to set. A dict keeps the keys that its override does not name."""
     merged = {}
@@ -244,10 +291,15 @@ def base_and_adapter(path: str, needs_weights: bool) -> tuple[str, str | None]:
         return _locate(path, needs_weights), None
     require_peft(f"the adapter {folder}")
     try:
-        base = json.loads(settings.read_bytes())["base_model_name_or_path"]
+        base = _adapter_settings(folder)["base_model_name_or_path"]
         return _locate(base, needs_weights), str(folder)
     except (InputError, OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"cannot find the base model that {settings} names: {error}") from None
+
+
+def _adapter_settings(folder: str | Path) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads(Path(folder, "adapter_config.json").read_bytes())
+    return settings
 
 
 def _locate(path: str, needs_weights: bool) -> str:
@@ -272,11 +324,10 @@ def _locate(path: str, needs_weights: bool) -> str:
 
 
 def _load_error(part: str, path: str, error: Exception) -> InputError:
-    where = "" if Path(path).is_dir() else " (no such folder, so taken as a hub name)"
     cause, *rest = str(error).strip().split("\n")
     if cause.endswith(":") and rest:  # as in torch's list of weights whose sizes differ
         cause = f"{cause} {rest[0].strip()}"
-    return InputError(f"cannot load the {part} of the model {path}{where}: {cause}")
+    return InputError(f"cannot load the {part} of the model {path}: {cause}")
 
 
 def read_generation_config(path: str, adapter: str | None) -> GenerationConfig | None:

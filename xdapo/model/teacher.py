@@ -4,6 +4,7 @@ import logging
 
 from xdapo.config import Teacher
 from xdapo.errors import InputError
+from xdapo.model.hub import Commits
 from xdapo.model.source import ModelSource, find_model
 
 # Two tokenizers with the same tokens may still split a text differently.
@@ -21,13 +22,14 @@ def find_teacher(
     max_length: int,
     stop_ids: frozenset[int],
     needs_weights: bool,
+    pinned: Commits,
 ) -> ModelSource:
     """Returns the checked model of the config section `name`, and loads none of its weights.
 
-    `max_length` and `stop_ids` are those of the run's sequences.
+    `max_length` and `stop_ids` are those of the run's sequences, and `pinned` its commits.
     """
     try:
-        teacher = find_model(config.as_model(), needs_weights)
+        teacher = find_model(config.as_model(), needs_weights, pinned=pinned)
     except InputError as error:
         raise InputError(f"{name}.path: {error}") from None
     if difference := _tokenizer_difference(student, teacher):

@@ -19,11 +19,14 @@ def named_weights(model: nn.Module) -> dict[str, Tensor]:
 
     They are named as in a model without adapters, which are left out.
     """
-    parameters = {
-        name.replace(".base_layer.", "."): weight for name, weight in model.named_parameters()
-    }
+    parameters = {plain_name(name): weight for name, weight in model.named_parameters()}
     own = {name: weight for name, weight in parameters.items() if ".lora_" not in name}
     return own | saved_buffers(model)
+
+
+def plain_name(name: str) -> str:
+    """Returns the name that a weight had before its layer got an adapter."""
+    return name.replace(".base_layer.", ".")
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -39,5 +42,17 @@ def as_in_checkpoint(
 
     Transformers renames and fuses some on loading. This undoes that, a layer at a time.
     """
+    for layer in by_layer(weights):
+        yield from revert_weight_conversion(model, layer).items()
+
+
+def by_layer(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Yields each layer's weights together, and each weight outside the layers alone."""
     for _, layer in groupby(weights, key=lambda item: _LAYER.findall(item[0])[0]):
-        yield from revert_weight_conversion(model, dict(layer)).items()
+        yield dict(layer)
+
+
+def assign(root: nn.Module, path: str, tensor: Tensor) -> None:
+    """Replaces the parameter or buffer with this dotted name."""
+    owner, _, name = path.rpartition(".")
+    setattr(root.get_submodule(owner), name, tensor)

@@ -1,17 +1,22 @@
 """Writes down what a resume needs while the run goes on, and brings a run back from that.
 
 A checkpoint holds the trainer and the buffer as they were between two steps. The journal holds all
-that happened since.
+that happened since. A checkpoint is written in the background, one at a time, and gets its name
+only once it is whole. Nothing older is removed before that, so a kill meanwhile loses nothing.
 """
 
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from xdapo.checkpoint.checkpoints import (
+    Checkpoint,
+    DamageError,
     checkpoint_path,
     checkpoint_steps,
     steps_to_keep,
@@ -27,8 +32,10 @@ from xdapo.orchestrator.buffer.replay import ReplayBuffer, StepRecord
 from xdapo.trainer.protocol import Trainer
 from xdapo.types import Batch, Fate, Group, GroupAdvantages, Metrics, Problem
 from xdapo.utils.disk import atomic_folder, explain_write_errors, fsync, remove
+from xdapo.utils.tasks import run_to_completion
 
 _REPLAY_TOLERANCE = 0.1  # of the gradient's norm; a GPU does not repeat itself exactly
+_NOTABLE_S = 10  # a checkpoint that takes longer is worth a line
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +61,31 @@ class CheckpointManager:
         self._buffer = buffer
         self._trainer = trainer
         self._between_steps = self._snapshot()
+        self._writing: asyncio.Task[None] | None = None  # the checkpoint that was begun last
+        self._written_step = 0  # its step
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, with the one that is being written."""
+        is_writing = self._writing and not self._writing.done()
+        return checkpoint_steps(self._run) + ([self._written_step] if is_writing else [])
+
+    async def skip_damaged(self, find_again: Callable[..., ResumePoint | None]) -> ResumePoint:
+        """Has the trainer's ranks check the checkpoint, and goes back until one is whole."""
+        damaged = []
+        while checkpoint := self._resume_point.checkpoint:
+            try:
+                await verify(checkpoint, self._trainer)
+                break
+            except DamageError as error:
+                if checkpoint.path.parent.parent != self._run:  # that of a fork has no alternative
+                    raise
+                log.warning("%s", error)
+            damaged.append(checkpoint.path)
+            point = await run_to_completion(asyncio.to_thread(find_again, damaged=damaged))
+            assert point  # the run was not finished
+            self._resume_point = point
+        return self._resume_point
 
     async def recover(self) -> AsyncIterator[tuple[list[GroupFate], Metrics]]:
         """Loads the checkpoint, and trains again each step that the journal holds after it.
@@ -105,7 +137,7 @@ class CheckpointManager:
             self._buffer.expire_pending(is_same_data, keep_totals=not point.is_fork)
             self._between_steps = self._snapshot()
             if point.is_fork:  # from now on it needs nothing of the other run
-                await self.save({})
+                await self.save({}, in_background=False)
             self.journal.begin(point.step + 1, {**header, "snapshot": self._between_steps})
         elif point.segments and not point.segments[-1].is_finished:
             self.journal.reopen(point.segments[-1])
@@ -141,23 +173,60 @@ class CheckpointManager:
         """Puts a step's segment of the journal beyond the reach of a power cut."""
         fsync(self.journal.path(step), self.journal.folder)
 
-    async def save(self, eval_scores: Mapping[int, float]) -> None:
+    async def save(self, eval_scores: Mapping[int, float], in_background: bool) -> bool:
         """Writes a checkpoint of the last finished step, and removes those no longer kept.
 
-        It does nothing if that checkpoint exists, or if the trainer has begun the next step.
+        In the background, it returns as soon as training may go on. It returns False and writes
+        nothing if that checkpoint is there, or if the trainer has begun the next step.
         `eval_scores` are the evaluations by step, which decide the best checkpoint.
         """
         snapshot = self._between_steps
         step = snapshot["buffer"]["version"]
-        if not step or (target := checkpoint_path(self._run, step)).exists():
-            return
-        async with atomic_folder(target) as scratch:
-            if not (saved := await self._trainer.save(scratch, step)):
+        if in_background and step in self.steps:
+            return False
+        await self.wait()
+        if not step or checkpoint_path(self._run, step).exists():
+            return False
+        begun: asyncio.Future[bool] = asyncio.Future()
+        writing = asyncio.create_task(self._write(snapshot, eval_scores, in_background, begun))
+        self._writing, self._written_step = writing, step
+        ends: list[asyncio.Future[Any]] = [writing, begun]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        if writing.done() or not in_background:
+            await self.wait()
+        return begun.result()
+
+    async def wait(self) -> None:
+        """Waits for the checkpoint that is being written, and raises its failure, once."""
+        if writing := self._writing:
+            await asyncio.wait([writing])
+            self._writing = None
+            writing.result()
+
+    async def raise_if_failed(self) -> None:
+        """Raises the failure of a checkpoint in the background, and waits for none."""
+        if self._writing and self._writing.done():
+            await self.wait()
+
+    async def _write(
+        self,
+        snapshot: Record,
+        eval_scores: Mapping[int, float],
+        in_background: bool,
+        begun: asyncio.Future[bool],
+    ) -> None:
+        step, started = snapshot["buffer"]["version"], time.perf_counter()
+        async with atomic_folder(checkpoint_path(self._run, step)) as scratch:
+            begun.set_result(await self._trainer.begin_save(scratch, step, in_background))
+            if not begun.result():
                 return
+            saved = await self._trainer.finish_save()
             header = {"step": step, "settings": self._resume_point.settings.text, **saved}
             header["buffer"] = snapshot["buffer"]
             header["model"] = asdict(self._trainer.description)
             await asyncio.to_thread(write_state, scratch, header, snapshot["groups"])
+        if (seconds := time.perf_counter() - started) > _NOTABLE_S:
+            log.info("the checkpoint of step %d took %.0f s to write", step, seconds)
         await asyncio.to_thread(self._prune, eval_scores)
 
     def _prune(self, eval_scores: Mapping[int, float]) -> None:
@@ -179,6 +248,13 @@ class CheckpointManager:
         groups = (decode_group(record, self._problems) for record in snapshot["groups"])
         self._buffer.restore(snapshot["buffer"], {group.number: group for group in groups})
         self._between_steps = self._snapshot()
+
+
+async def verify(checkpoint: Checkpoint, trainer: Trainer) -> None:
+    """Raises DamageError unless the trainer's ranks find each file as it was written."""
+    log.info("checking %s", checkpoint.path)
+    if damage := await trainer.find_damage(checkpoint.path, checkpoint.header["files"]):
+        raise DamageError.of(checkpoint.path, damage)
 
 
 def _warn_if_replay_differs(step: int, recorded: Metrics, replayed: Metrics) -> None:

@@ -9,9 +9,10 @@ from xdapo.checkpoint.folder import RunFolder
 from xdapo.checkpoint.resume_point import open_start_checkpoint
 from xdapo.config import Experiment
 from xdapo.monitor.console import ProgressDisplay
+from xdapo.orchestrator.checkpoint_manager import verify
 from xdapo.orchestrator.evaluator import Evaluation
 from xdapo.orchestrator.runtime import Runtime, join_cluster, open_runtime, supervise
-from xdapo.orchestrator.setup import check_fits_memory, prepare
+from xdapo.orchestrator.setup import check_fits_memory, fetch_weights, prepare
 from xdapo.orchestrator.task import TaskSetup
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.user_code.watchdog import guarding_user_code
@@ -25,11 +26,12 @@ def evaluate_model(experiment: Experiment, logs: Path) -> Evaluation:
     if _names_own_export(experiment):
         log.info("model.path is this fork's own export, so checkpoint.start_from is not used")
         experiment = experiment.replace(checkpoint=experiment.checkpoint.replace(start_from=None))
-    checkpoint = open_start_checkpoint(experiment)
+    checkpoint = open_start_checkpoint(experiment, checks_files=False)
     spec, task = prepare(experiment, trains=False)
     if spec.hardware.device.type == "cuda":
         check_fits_memory(experiment, spec, may_refuse=True)
     with join_cluster(spec):
+        fetch_weights(spec)
         return run_blocking(_evaluate(spec, task, checkpoint, logs))
 
 
@@ -62,6 +64,7 @@ async def _start_and_evaluate(
         display.set_activity("starting")
         await runtime.start()
         if checkpoint:
+            await verify(checkpoint, runtime.trainer)
             log.info("scoring %s", checkpoint.path)
             async with runtime.training():
                 state = checkpoint.header["trainer"]

@@ -28,7 +28,9 @@ from xdapo.utils.disk import explain_write_errors, fsync
 log = logging.getLogger(__name__)
 
 
-def export_to_new_folder(path: Path, out: Path, base: str | None, merge: bool) -> None:
+def export_to_new_folder(
+    path: Path, out: Path, base: str | None, merge: bool, dtype: str | None = None
+) -> None:
     """Exports a checkpoint, or a run's best, to a folder that appears whole or not at all."""
     out = out.absolute()
     _check_is_new(out)
@@ -41,7 +43,7 @@ def export_to_new_folder(path: Path, out: Path, base: str | None, merge: bool) -
     with scratch:
         folder = Path(scratch.name, "model")  # with the usual permissions, unlike its parent
         folder.mkdir()
-        export_checkpoint(checkpoint, folder, base, merge)
+        export_checkpoint(checkpoint, folder, base, merge, dtype)
         fsync(*folder.rglob("*"), folder)
         _check_is_new(out)
         with explain_write_errors(out):
@@ -51,12 +53,16 @@ def export_to_new_folder(path: Path, out: Path, base: str | None, merge: bool) -
 
 
 def export_checkpoint(
-    checkpoint: Checkpoint, folder: Path, base: str | None = None, merge: bool = False
+    checkpoint: Checkpoint,
+    folder: Path,
+    base: str | None = None,
+    merge: bool = False,
+    dtype: str | None = None,
 ) -> None:
     """Fills a folder with a checkpoint's model.
 
     `base` is where the model that the run began with is now. With `merge`, LoRA's adapters are
-    merged whatever `model.lora.export` was.
+    merged whatever `model.lora.export` was. `dtype` replaces the run's `checkpoint.export_dtype`.
     """
     settings = json.loads(checkpoint.header["settings"])["experiment"]
     lora = LoRA(**stored) if (stored := settings["model"]["lora"]) else None
@@ -70,7 +76,9 @@ def export_checkpoint(
             log.warning("--base is not used: the checkpoint holds the whole model")
     else:
         description = describe_from_settings(checkpoint.path, settings, base)
-    export_saved(description, lora, checkpoint.path, checkpoint.header["trainer"]["ranks"], folder)
+    ranks = checkpoint.header["trainer"]["ranks"]
+    dtype = dtype or settings["checkpoint"].get("export_dtype", "float32")
+    export_saved(description, lora, checkpoint.path, ranks, folder, dtype)
     write_export_step(folder, checkpoint.step)
 
 
@@ -80,7 +88,10 @@ def _with_base(
     """Returns the description with `base` in it, and checks that a needed base is there."""
     if base:
         path, adapter = base_and_adapter(base, needs_weights)
-        description = replace(description, path=absolute_if_local(path), adapter=adapter)
+        commit = description.commit if path == description.path else None
+        description = replace(
+            description, path=absolute_if_local(path), adapter=adapter, commit=commit
+        )
         if description.has_base_changed():
             log.warning("the files of %s are not those that the run began with", base)
         return description

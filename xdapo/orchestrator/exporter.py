@@ -1,5 +1,6 @@
 """Writes a run's models to hf/, and keeps hf/best the model of the best evaluation."""
 
+import json
 import logging
 import os
 import shutil
@@ -41,6 +42,7 @@ class Exporter:
         self._folder = folder
         self._description = description
         self._trainer = trainer
+        self._dtype = experiment.checkpoint.export_dtype
         self._best = folder.export_path("best")
         self._lost_steps: set[int] = set()  # whose weights turned out to be gone
 
@@ -52,7 +54,7 @@ class Exporter:
                 await in_own_thread(self._copy, twin, step, scratch)
                 return
             await self._trainer.export(scratch)
-            self._description.write(scratch)
+            self._description.write(scratch, self._dtype)
             if step is not None:
                 write_export_step(scratch, step)
 
@@ -86,21 +88,23 @@ class Exporter:
         if twin := self._twin(step):
             self._copy(twin, step, scratch)
         elif step in checkpoint_steps(run):
-            export_checkpoint(open_checkpoint(checkpoint_path(run, step)), scratch)
+            checkpoint = open_checkpoint(checkpoint_path(run, step))
+            export_checkpoint(checkpoint, scratch, dtype=self._dtype)
         elif step == 0 and origin and origin.model_path == experiment.model.path:
             if self._description.has_base_changed():
                 raise InputError(f"{self._description.path} now holds other weights")
-            export_base(self._description, experiment.model.lora, experiment.seed, scratch)
+            export_base(
+                self._description, experiment.model.lora, experiment.seed, scratch, self._dtype
+            )
             write_export_step(scratch, step)
         else:
             raise InputError("its weights are no longer kept")
 
     def _twin(self, step: int) -> Path | None:
-        """Returns an export of this step that is, like a new one, an adapter or a whole model."""
+        """Returns an export of this step that is like a new one: an adapter, or of its dtype."""
         lora = self._experiment.model.lora
-        is_adapter = lora is not None and lora.export == "adapter"
-        twins = self._folder.exports_of(step)
-        return next((p for p in twins if (p / "adapter_config.json").exists() == is_adapter), None)
+        kind = "adapter" if lora and lora.export == "adapter" else self._dtype
+        return next((path for path in self._folder.exports_of(step) if _kind(path) == kind), None)
 
     def _copy(self, export: Path, step: int, scratch: Path) -> None:
         with explain_write_errors(scratch):
@@ -116,6 +120,16 @@ async def add_missing_best(spec: RuntimeSpec, folder: RunFolder) -> None:
         description = describe_model(spec.model, spec.experiment.sampler.stop, spec.hardware.dtype)
         exporter = Exporter(spec.experiment, folder, description, trainer=None)
         await exporter.update_best(folder.last_step(), is_finished=True)
+
+
+def _kind(export: Path) -> str | None:
+    """Returns "adapter", or the dtype of a whole model."""
+    if (export / "adapter_config.json").exists():
+        return "adapter"
+    try:
+        return str(json.loads((export / "config.json").read_bytes())["dtype"])
+    except (OSError, ValueError, LookupError):  # someone has edited it
+        return None
 
 
 def _link_or_copy(source: str, target: str) -> None:

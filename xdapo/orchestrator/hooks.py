@@ -6,6 +6,8 @@ A checkpoint is written
 - after a resume has replayed steps from the journal, and at the start of a fork,
 - and when the run finishes, fails or is interrupted.
 
+Training goes on while it is written, except at the start of a fork and at the end.
+
 An evaluation's row is written before hf/best, which a resume then brings up to date.
 
 Each hook skips what is done already, so the same code completes a step that a crash cut short.
@@ -17,7 +19,7 @@ import logging
 import time
 from pathlib import Path
 
-from xdapo.checkpoint.checkpoints import best_step, checkpoint_steps
+from xdapo.checkpoint.checkpoints import best_step
 from xdapo.checkpoint.folder import RunFolder, sample_file
 from xdapo.config import Experiment
 from xdapo.errors import RunError, StopTraining
@@ -83,7 +85,7 @@ class Hooks:
             self._row = dict(self._folder.rows[-1])
         await self._export_evaluate_and_checkpoint(step)
         if has_replayed:
-            await self._save_checkpoint()
+            await self._save_checkpoint(in_background=True)
         called = self._folder.read_callback_state() if self._experiment.callbacks else None
         if called and called["step"] < step:
             await self._call_callbacks(step)
@@ -101,6 +103,7 @@ class Hooks:
 
         await run_to_completion(report())
         await self._export_evaluate_and_checkpoint(step)
+        await self._checkpoints.raise_if_failed()
         await self._call_callbacks(step)
 
     async def on_finish(self, step: int, settled: list[GroupFate]) -> Path:
@@ -111,7 +114,7 @@ class Hooks:
             await self._evaluate(step)
             self._write_row(self._row)
         await self._update_best(step)
-        await self._save_checkpoint()
+        await self._save_checkpoint(in_background=False)
         final = await self._export("final", step)
         await self._update_best(step, is_finished=True)  # last, since it may load the base model
         self._folder.write_callback_state(None)  # a stop does not hold for a longer run
@@ -130,7 +133,7 @@ class Hooks:
             return
         try:  # a checkpoint ends the replay, so it must not be ahead of the metrics and samples
             if self._folder.last_step() == step:
-                await self._save_checkpoint()
+                await self._save_checkpoint(in_background=False)
         finally:  # there may be room for the weights alone
             if exports and await self._runtime.trainer.has_learnt():
                 log.info("the weights so far are in %s", await self._export("stopped", None))
@@ -143,7 +146,7 @@ class Hooks:
         self._write_row(self._row)
         await self._update_best(step)
         if self._is_checkpoint_due(step):
-            await self._save_checkpoint()
+            await self._save_checkpoint(in_background=step != self._experiment.steps)
 
     def _is_evaluation_due(self, step: int) -> bool:
         config = self._experiment.evaluator
@@ -158,7 +161,7 @@ class Hooks:
         if _divides(config.every, step) or _divides(config.keep_every, step):
             return True
         if config.keep_best and has_evaluation(self._row):
-            candidates = [*checkpoint_steps(self._folder.path), step]
+            candidates = [*self._checkpoints.steps, step]
             return best_step(candidates, eval_scores(self._folder.rows)) == step
         return False
 
@@ -206,9 +209,15 @@ class Hooks:
             rows = self._sample_formatter.rows(samples)
             await asyncio.to_thread(self._folder.write_samples, sample_file("step", step), rows)
 
-    async def _save_checkpoint(self) -> None:
+    async def _save_checkpoint(self, in_background: bool) -> None:
+        """Writes a checkpoint, and adds the time that this held the run up to the step's row."""
         self._monitor.set_activity("saving")
-        await run_to_completion(self._checkpoints.save(eval_scores(self._folder.rows)))
+        in_background &= self._experiment.checkpoint.background
+        started, scores = time.perf_counter(), eval_scores(self._folder.rows)
+        is_new = await run_to_completion(self._checkpoints.save(scores, in_background))
+        if is_new and is_training_row(self._row):
+            self._row["time/save_s"] = time.perf_counter() - started
+            self._write_row(self._row)
 
     async def _export(self, name: str, step: int | None) -> Path:
         """Writes the model to hf/`name`, unless that is there already and is not hf/stopped."""

@@ -32,13 +32,16 @@ class LocalRuntime:
         model = spec.model.load_for_training(home, dtype, experiment.model.lora, experiment.seed)
         self.trainer = LocalTrainer(spec, model, thread, logs)
         self._backend = EmbeddedBackend(
-            model if self._shares_weights else spec.model.load_weights(device, dtype),
+            model if self._shares_weights else spec.model.without_weights(device, dtype),
             config,
             spec.max_length,
             spec.model.decode,
             records_routes=experiment.trainer.routing_replay,
             model_config=experiment.model,
+            has_weights=self._shares_weights,
         )
+        if not self._shares_weights:
+            self._copy_weights()
         self.engine = ServingEngine(self._backend.scheduler, thread, config.stall_s)
 
     @classmethod
@@ -66,8 +69,11 @@ class LocalRuntime:
         """Starts a new version. Only a quantized engine has a model of its own to copy into."""
         await self.engine.begin_version(version)
         if not self._shares_weights:
-            await self._thread.run(self._backend.load, lambda *_: self.trainer.worker.weights())
+            await self._thread.run(self._copy_weights)
         return fitted_costs([self.engine.cost_recorder])
+
+    def _copy_weights(self) -> None:
+        self._backend.load(lambda *_: self.trainer.worker.weights())
 
     async def wait_for_failure(self) -> BaseException:
         never: asyncio.Future[BaseException] = asyncio.Future()

@@ -17,8 +17,6 @@ from contextlib import asynccontextmanager, suppress
 from statistics import fmean
 
 from xdapo.algo.advantages import compute_advantages
-from xdapo.checkpoint.folder import RunFolder
-from xdapo.checkpoint.resume_point import ResumePoint
 from xdapo.errors import RunError, StallError, TrainerLostError, format_error
 from xdapo.monitor.monitor import Monitor
 from xdapo.monitor.postmortem import why_no_update
@@ -30,8 +28,6 @@ from xdapo.orchestrator.metrics import StepTimer, buffer_metrics, resting_metric
 from xdapo.orchestrator.producer import Producer
 from xdapo.orchestrator.runtime import Runtime, open_runtime, supervise
 from xdapo.orchestrator.setup import PreparedRun
-from xdapo.orchestrator.task import TaskSetup
-from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.optimizer import learning_rate
 from xdapo.types import Batch, Group, Metrics
 from xdapo.user_code.watchdog import guarding_user_code
@@ -49,9 +45,7 @@ async def train_run(run: PreparedRun) -> None:
             logs = run.folder.path / "logs"
             with guarding_user_code(logs):
                 async with open_runtime(run.spec, logs) as runtime:
-                    await Orchestrator(
-                        run.spec, run.task, runtime, run.folder, run.resume_point
-                    ).run()
+                    await Orchestrator(run, runtime).run()
     finally:
         await run_to_completion(asyncio.to_thread(run.resources.close))
 
@@ -59,14 +53,10 @@ async def train_run(run: PreparedRun) -> None:
 class Orchestrator:
     """Connects the producer, the buffer, the trainer and the hooks, and steps them in turn."""
 
-    def __init__(
-        self,
-        spec: RuntimeSpec,
-        task: TaskSetup,
-        runtime: Runtime,
-        folder: RunFolder,
-        resume_point: ResumePoint,
-    ) -> None:
+    def __init__(self, run: PreparedRun, runtime: Runtime) -> None:
+        spec, task, folder, resume_point = run.spec, run.task, run.folder, run.resume_point
+        assert resume_point
+        self._find_resume_point = run.find_resume_point
         self._experiment = experiment = spec.experiment
         self._placement = spec.placement
         self._task = task
@@ -140,6 +130,8 @@ class Orchestrator:
         self._monitor.start(point.step, self.total_steps)
         self._monitor.set_activity("starting")
         await self._runtime.start()
+        if self._placement.on_ray:  # otherwise this process has checked the files already
+            point = await self._checkpoints.skip_damaged(self._find_resume_point)
         if point.checkpoint or point.segments:
             async with self._runtime.training():
                 self._monitor.set_activity("recovering")
@@ -250,6 +242,10 @@ class Orchestrator:
         await self._task.close()
 
     async def _save_on_stop(self, cause: BaseException) -> None:
+        try:  # one that is under way counts even if no other can be written
+            await self._checkpoints.wait()
+        except Exception as error:
+            log.warning("could not finish a checkpoint: %s", format_error(error))
         has_failed = isinstance(cause, Exception)  # and was not cancelled by a signal
         try:
             await self._hooks.on_abort(

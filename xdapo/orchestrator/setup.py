@@ -1,8 +1,10 @@
 """Checks and prepares all that it can before any weights load, so that a mistake is told early."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 from xdapo.algo.terms import advantage_terms, frozen_models
 from xdapo.checkpoint.folder import RunFolder
@@ -42,6 +44,7 @@ class PreparedRun:
     task: TaskSetup
     folder: RunFolder
     resume_point: ResumePoint | None  # None: the run is finished already
+    find_resume_point: Callable[..., ResumePoint | None]  # again, given `damaged` checkpoints
     resources: ExitStack  # closing it leaves the cluster and unlocks the folder
 
 
@@ -53,22 +56,27 @@ def open_run(experiment: Experiment, accept_changes: bool, replay: bool) -> Prep
     spec, task = prepare(experiment, origin=origin)
     if spec.hardware.device.type == "cuda":  # a run that has made a step has shown that it fits
         check_fits_memory(experiment, spec, may_refuse=not saved_steps(folder.path))
+    commits = {pin: commit for model in spec.models for pin, commit in model.commits.items()}
     with ExitStack() as resources:
         folder.open()
         resources.callback(folder.close)
         log.info("run folder: %s", folder.path)
-        # The cluster first: other nodes give up on it sooner than a large checkpoint is checked.
+        # The cluster first: other nodes give up on it sooner than a large model is downloaded.
         resources.enter_context(join_cluster(spec))
-        resume_point = prepare_resume(
+        find_resume_point = partial(
+            prepare_resume,
             folder,
             experiment,
             Settings(experiment, task.corpus.digest, task.corpus.train),
-            replace(origin, time=task.now),
+            replace(origin, time=task.now, commits=origin.commits | commits),
             total_draws=task.build_sampler().total_turns if experiment.epochs else None,
             accept_changes=accept_changes,
             replay=replay,
+            checks_files=not spec.placement.on_ray,
         )
-        return PreparedRun(spec, task, folder, resume_point, resources.pop_all())
+        if resume_point := find_resume_point():
+            fetch_weights(spec)
+        return PreparedRun(spec, task, folder, resume_point, find_resume_point, resources.pop_all())
 
 
 def prepare(
@@ -86,7 +94,7 @@ def prepare(
     hardware = assume_hardware(experiment, gpu) if gpu else choose_hardware(experiment)
     origin = origin or find_origin(experiment)
     sources = read_sources(experiment, trains, is_legacy=origin.has_legacy_reading)
-    model = find_model(experiment.model, not gpu, origin.uses_adapter_tokenizer)
+    model = find_model(experiment.model, not gpu, origin.uses_adapter_tokenizer, origin.commits)
     model = replace(model, chat_template=exported_chat_template(experiment.data, model.tokenizer))
     check_model_fits(experiment, model, hardware.device)
     lora = experiment.model.lora
@@ -102,17 +110,27 @@ def prepare(
     if trains:
         stop_ids = task.decoder.stop_ids
         for name, config in frozen_models(advantage_terms(experiment)).items():
-            frozen[name] = find_teacher(name, config, model, task.max_length, stop_ids, not gpu)
+            frozen[name] = find_teacher(
+                name, config, model, task.max_length, stop_ids, not gpu, origin.commits
+            )
             check_frozen_model_fits(experiment, name, frozen[name])
         _check_training_settings(experiment, task)
     placement = place(experiment, hardware.gpus)
     spec = RuntimeSpec(experiment, model, hardware, placement, task.max_length, trains, frozen)
     dtype = str(hardware.dtype).removeprefix("torch.")
     log.info("model: %s, on %s in %s", model.path, hardware.device, dtype)
+    for pin, commit in (item for source in spec.models for item in source.commits.items()):
+        log.info("%s is at commit %s", pin, commit)
     if hardware.device.type == "cuda":
         spec = _fit_to_memory(spec)
     _log_summary(spec, task)
     return spec, task
+
+
+def fetch_weights(spec: RuntimeSpec) -> None:
+    """Downloads the weights of hub models: once for all processes, and with no time limit."""
+    for model in spec.models:
+        model.fetch_weights()
 
 
 def memory_inputs(spec: RuntimeSpec) -> MemoryInputs:
@@ -125,6 +143,7 @@ def memory_inputs(spec: RuntimeSpec) -> MemoryInputs:
         gpu=spec.hardware.gpu,
         gpus=spec.hardware.gpus,
         trains=spec.trains,
+        loads_whole=not all(model.is_read_in_parts for model in spec.models),
         frozen_shapes={
             name: ModelShape.from_model(model.skeleton())
             for name, model in spec.frozen_models.items()

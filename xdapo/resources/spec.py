@@ -20,3 +20,8 @@ class RuntimeSpec:
     max_length: int  # of a prompt and its response together, in tokens
     trains: bool = True  # False for an evaluation, which loads no teacher
     frozen_models: Mapping[str, ModelSource] = field(default_factory=dict)  # by config section
+
+    @property
+    def models(self) -> list[ModelSource]:
+        """The trained model, and then the frozen ones."""
+        return [self.model, *self.frozen_models.values()]

@@ -162,7 +162,8 @@ class Policy(nn.Module):
 
 def _make_value_head(model: PreTrainedModel) -> nn.Linear:
     """Returns a head of zeros, which needs no seed and sends no noise into the backbone."""
-    head = nn.Linear(model.get_output_embeddings().in_features, 1, device=model.device)
+    device = "cpu" if model.device.type == "meta" else model.device
+    head = nn.Linear(model.get_output_embeddings().in_features, 1, device=device)
     for parameter in head.parameters():
         nn.init.zeros_(parameter)
     return head

@@ -12,7 +12,7 @@ from xdapo.config import PolicyLoss, Teacher, Trainer
 from xdapo.model.backbone import decoder_layers
 from xdapo.model.source import find_model
 from xdapo.trainer.forward import Policy, PolicyOutput
-from xdapo.trainer.fsdp import reshard, shard
+from xdapo.trainer.fsdp import loading_device, reshard, shard
 from xdapo.trainer.packing import Pack
 from xdapo.trainer.parallel_dims import ParallelDims
 from xdapo.trainer.samples import Sample
@@ -26,9 +26,10 @@ def load_frozen(
     dims: ParallelDims,
     is_sharded: bool,
 ) -> Policy:
-    """Returns the model in `dtype`, sharded or offloaded. Under FSDP only rank 0 reads it."""
+    """Returns the model in `dtype`, sharded or offloaded."""
     source = find_model(config.as_model())
-    model = source.skeleton(dtype) if dims.rank else source.load_weights(torch.device("cpu"), dtype)
+    stored = source.stored_weights() if is_sharded else None
+    model = source.load_weights(loading_device(stored, dims), dtype)
     policy = Policy(
         model.requires_grad_(False),
         loss.replace(critic=None),
@@ -36,7 +37,7 @@ def load_frozen(
         dims.sequence_parallel_group,
     )
     if is_sharded:
-        shard(policy, dims, dtype, config.is_offloaded(trainer))
+        shard(policy, dims, dtype, config.is_offloaded(trainer), stored)
     elif config.is_offloaded(trainer):
         _offload_layers(model, dims.device)
     else:

@@ -1,6 +1,8 @@
 """FSDP2: shards a model over the ranks, fills the shards, and gathers them again."""
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,15 +21,26 @@ from transformers import PreTrainedModel
 
 from xdapo.model.backbone import decoder_layers
 from xdapo.model.lora import ADAPTER, adapted_layers
-from xdapo.model.weights import named_weights
+from xdapo.model.stored_weights import StoredWeights
+from xdapo.model.weights import assign, named_weights, plain_name
+from xdapo.trainer.checkpoint_io import local_shard
 from xdapo.trainer.forward import Policy
 from xdapo.trainer.parallel_dims import ParallelDims
 
+_GATHER_BYTES = 1 << 24  # of one piece of a weight on its way to rank 0's host memory
 
-def shard(policy: Policy, dims: ParallelDims, dtype: torch.dtype, offload: bool) -> None:
-    """Shards a policy in place, and fills every rank's shards from rank 0's weights.
 
-    Rank 0's policy must hold the weights on the CPU, and the others' be on the meta device.
+def shard(
+    policy: Policy,
+    dims: ParallelDims,
+    dtype: torch.dtype,
+    offload: bool,
+    stored: StoredWeights | None,
+) -> None:
+    """Shards a policy in place, and fills the shards.
+
+    Each rank reads its own rows of the weights in `stored`. All else comes from rank 0, whose
+    policy must hold it on the CPU.
     """
     unsharded = {name: parameter.detach() for name, parameter in policy.named_parameters()}
     buffers = dict(policy.named_buffers())
@@ -48,25 +61,40 @@ def shard(policy: Policy, dims: ParallelDims, dtype: torch.dtype, offload: bool)
         fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload_policy)
     register_fsdp_forward_method(policy, "probe")
 
-    def on_device(tensor: Tensor) -> Tensor:
+    def from_rank_0(tensor: Tensor) -> Tensor:
+        """Returns what this rank passes to a collective whose source is rank 0."""
         if tensor.is_meta:
             return torch.empty_like(tensor, device=dims.device)
         return tensor.to(dims.device)
 
-    shards = {}
+    def stored_name(name: str) -> str:
+        return plain_name(name.removeprefix("model."))
+
+    home, shards = torch.device("cpu") if offload else dims.device, {}
     for name in list(unsharded):
-        placements = policy.get_parameter(name).placements  # type: ignore[attr-defined]
-        part = distribute_tensor(on_device(unsharded.pop(name)), mesh, placements, src_data_rank=0)
-        # A copy, since a shard can be a view that keeps the whole tensor alive.
-        part_copy = part.to("cpu" if offload else dims.device, copy=True)
-        shards[name] = nn.Parameter(part_copy, policy.get_parameter(name).requires_grad)
+        whole, parameter = unsharded.pop(name), policy.get_parameter(name)
+        if stored and stored_name(name) in stored:
+            part = torch.empty_like(parameter, device=home, requires_grad=False)
+            local_shard(part).copy_(stored.read(stored_name(name), dims.rows(len(whole))))
+        else:
+            placements = parameter.placements  # type: ignore[attr-defined]
+            part = distribute_tensor(from_rank_0(whole), mesh, placements, src_data_rank=0)
+            part = part.to(home, copy=True)  # or a view would keep the whole tensor alive
+        shards[name] = nn.Parameter(part, parameter.requires_grad)
     for name, parameter in shards.items():
-        _assign(policy, name, parameter)
+        assign(policy, name, parameter)
     tie_again()
     for name, buffer in buffers.items():
-        received = on_device(buffer)
+        if stored and stored_name(name) in stored and dims.rank == 0:
+            buffer.copy_(stored.read(stored_name(name)))
+        received = from_rank_0(buffer)
         dist.broadcast(received, src=0)
-        _assign(policy, name, received)
+        assign(policy, name, received)
+
+
+def loading_device(stored: StoredWeights | None, dims: ParallelDims) -> torch.device:
+    """Returns where a rank builds a model for `shard`: only rank 0 ever loads one whole."""
+    return torch.device("meta" if stored or dims.rank else "cpu")
 
 
 def _tied_parameters(root: nn.Module) -> list[tuple[nn.Module, str, tuple[nn.Module, str]]]:
@@ -80,11 +108,6 @@ def _tied_parameters(root: nn.Module) -> list[tuple[nn.Module, str, tuple[nn.Mod
             else:
                 first[parameter] = module, name
     return ties
-
-
-def _assign(root: nn.Module, path: str, tensor: Tensor) -> None:
-    owner, _, name = path.rpartition(".")
-    setattr(root.get_submodule(owner), name, tensor)
 
 
 def reshard(policy: nn.Module) -> None:
@@ -104,14 +127,56 @@ def full_weights(
 
     It gathers one at a time, so all ranks must iterate over it together.
     """
+    for name, weight in _merged_weights(model, dtype, device):
+        yield name, full_tensor(weight, device)
+
+
+def weights_on_host(
+    model: PreTrainedModel, dtype: torch.dtype, dims: ParallelDims
+) -> Iterator[Tensor]:
+    """Does as `full_weights`, but only rank 0 gets the weights, in host memory and unnamed."""
+    for _, weight in _merged_weights(model, dtype, dims.device):
+        yield _gather_to_host(weight, dims) if isinstance(weight, DTensor) else weight.cpu()
+
+
+def _merged_weights(
+    model: PreTrainedModel, dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the weights in `dtype`, still sharded. Each rank merges adapters into its own rows."""
     adapted = {f"{name}.weight": layer for name, layer in adapted_layers(model).items()}
     for name, weight in named_weights(model).items():
-        tensor = full_tensor(weight.detach().to(sent_dtype(weight, dtype)), device)
-        if layer := adapted.get(name):
-            a = full_tensor(layer.lora_A[ADAPTER].weight, device).float()
-            b = full_tensor(layer.lora_B[ADAPTER].weight, device).float()
-            tensor = torch.addmm(tensor.float(), b, a, alpha=layer.scaling[ADAPTER]).to(dtype)
-        yield name, tensor
+        layer = adapted.get(name)
+        merged = weight.detach().to(sent_dtype(weight, dtype), copy=layer is not None)
+        if layer:
+            merge_adapter(local_shard(merged), local_shard(weight), layer, device)
+        yield name, merged
+
+
+def merge_adapter(out: Tensor, rows: Tensor, layer: Any, device: torch.device) -> None:
+    """Writes this rank's `rows` of a base weight, plus the update of its adapter, into `out`."""
+    a = full_tensor(layer.lora_A[ADAPTER].weight, device).float()
+    b = local_shard(layer.lora_B[ADAPTER].weight).to(device, torch.float32)
+    out.copy_(torch.addmm(rows.to(device, torch.float32), b, a, alpha=layer.scaling[ADAPTER]))
+
+
+def _gather_to_host(weight: DTensor, dims: ParallelDims) -> Tensor:
+    """Returns a sharded weight whole on rank 0, and on the meta device on the others.
+
+    It goes in small pieces, since a collective may need a second copy of what it gathers.
+    """
+    ranks, own = dims.world_size, local_shard(weight).flatten()
+    padded = (math.ceil(len(weight) / ranks) * ranks, *weight.shape[1:])
+    whole = torch.empty(padded, dtype=weight.dtype, device="meta" if dims.rank else "cpu")
+    by_rank, step = whole.view(ranks, -1), max(_GATHER_BYTES // (ranks * weight.itemsize), 1)
+    for start in range(0, by_rank.shape[1], step):
+        target, part = by_rank[:, start : start + step], own[start : start + step]
+        sent = torch.zeros(target.shape[1], dtype=weight.dtype, device=dims.device)
+        sent[: len(part)] = part  # the last ranks may have fewer rows
+        received = sent.new_empty(target.numel())
+        dist.all_gather_into_tensor(received, sent)
+        if dims.rank == 0:
+            target.copy_(received.view_as(target))
+    return whole[: len(weight)]
 
 
 def full_tensor(weight: Tensor, device: torch.device) -> Tensor:
@@ -121,5 +186,5 @@ def full_tensor(weight: Tensor, device: torch.device) -> Tensor:
 
 
 def sent_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """Returns the dtype in which a weight goes to the engines. A buffer keeps the one it has."""
+    """Returns the dtype in which a weight is sent or exported. A buffer keeps the one it has."""
     return dtype if isinstance(weight, nn.Parameter) else weight.dtype

@@ -1,19 +1,23 @@
 """The trainer of a run on one device: a train worker on a thread, off the event loop."""
 
+import asyncio
 import threading
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from xdapo.algo.terms import advantage_terms
 from xdapo.model.description import describe_model
 from xdapo.resources.spec import RuntimeSpec
+from xdapo.trainer.checkpoint_io import Saved
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
 from xdapo.trainer.worker import TrainWorker
 from xdapo.types import Batch, Metrics
-from xdapo.utils.threads import WorkThread
+from xdapo.utils.disk import file_damage
+from xdapo.utils.threads import WorkThread, in_own_thread
 
 
 class LocalTrainer:
@@ -24,6 +28,7 @@ class LocalTrainer:
         self.description = describe_model(spec.model, experiment.sampler.stop, spec.hardware.dtype)
         self._thread = thread
         self._lora = experiment.model.lora
+        self._export_dtype = getattr(torch, experiment.checkpoint.export_dtype)
         self._abandoned = threading.Event()
         self.worker = TrainWorker(
             model,
@@ -47,10 +52,18 @@ class LocalTrainer:
         return await self._thread.run(lambda: self.worker.has_learnt)
 
     async def export(self, folder: Path) -> None:
-        await self._thread.run(self.worker.export, folder, self._lora)
+        await self._thread.run(self.worker.export, folder, self._lora, self._export_dtype)
 
-    async def save(self, folder: Path, version: int) -> dict[str, Any] | None:
-        return await self._thread.run(self.worker.save, folder, version)
+    async def begin_save(self, folder: Path, version: int, in_background: bool) -> bool:
+        self._saving = await self._thread.run(self.worker.save, folder, version, in_background)
+        return self._saving is not None
+
+    async def finish_save(self) -> Saved:
+        assert self._saving
+        return await asyncio.wrap_future(self._saving)
+
+    async def find_damage(self, folder: Path, checksums: dict[str, int]) -> str | None:
+        return await in_own_thread(file_damage, folder, checksums)
 
     async def restore(
         self, folder: Path, state: dict[str, Any], weights_only: bool = False

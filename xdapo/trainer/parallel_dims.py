@@ -1,5 +1,6 @@
 """A train worker's place among the others, and the small collectives between them."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,12 @@ class ParallelDims:
     rank: int = 0
     world_size: int = 1
     sequence_parallel_group: ProcessGroup | None = None
+    ranks_per_node: int = 1
+
+    def rows(self, count: int) -> slice:
+        """Returns which of a tensor's `count` rows FSDP gives this rank. It may be none."""
+        size = math.ceil(count / self.world_size)
+        return slice(min(self.rank * size, count), min((self.rank + 1) * size, count))
 
     def sum(self, value: Tensor) -> Tensor:
         """Returns the sum of all ranks' values. Every rank must call it."""

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from xdapo.model.description import ModelDescription
+from xdapo.trainer.checkpoint_io import Saved
 from xdapo.types import Batch, Metrics
 
 
@@ -21,17 +22,22 @@ class Trainer(Protocol):
     async def export(self, folder: Path) -> None:
         """Writes the model, or its adapter, in the Hugging Face format."""
 
-    async def save(self, folder: Path, version: int) -> dict[str, Any] | None:
-        """Writes the weights and the optimizer's state for a checkpoint of step `version`.
+    async def begin_save(self, folder: Path, version: int, in_background: bool) -> bool:
+        """Starts to write the weights and the optimizer's state for a checkpoint of step `version`.
 
-        It returns the `files` with their checksums and the `trainer`'s other state, or None if
-        the weights are no longer that step's.
+        Training may go on once it returns. False says that the weights are no longer that step's.
         """
+
+    async def finish_save(self) -> Saved:
+        """Returns once the files are on the disk. Unlike the others, it holds no later call up."""
+
+    async def find_damage(self, folder: Path, checksums: dict[str, int]) -> str | None:
+        """Says which of a checkpoint's files is not as it was written. The ranks share the work."""
 
     async def restore(
         self, folder: Path, state: dict[str, Any], weights_only: bool = False
     ) -> None:
-        """Loads what `save` wrote. Call it before the first step."""
+        """Loads a checkpoint. Call it before the first step."""
 
     def abandon(self) -> None:
         """Ends a running step at its next microbatch, because the run is stopping."""

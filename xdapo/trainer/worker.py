@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain, repeat
 from pathlib import Path
@@ -26,9 +27,17 @@ from xdapo.kernels.forwards import patch_forwards
 from xdapo.kernels.selection import select_kernels
 from xdapo.model.backbone import decoder_layers
 from xdapo.model.lora import adapted_layers
+from xdapo.model.stored_weights import StoredWeights
 from xdapo.model.weights import saved_buffers
 from xdapo.trainer.activations import checkpointing, enable_checkpointing
-from xdapo.trainer.checkpoint_io import BUFFERS_FILE, load_shard, save_shard, shard_file
+from xdapo.trainer.checkpoint_io import (
+    BUFFERS_FILE,
+    Saved,
+    load_shard,
+    local_shard,
+    save_files,
+    shard_file,
+)
 from xdapo.trainer.export import export_adapter, export_model
 from xdapo.trainer.forward import Policy, PolicyOutput
 from xdapo.trainer.frozen import frozen_logprobs, load_frozen
@@ -73,6 +82,7 @@ class TrainWorker:
         model_config: Model | None = None,  # for the choice of kernels
         logs: Path | None = None,  # the folder that a profile goes to
         terms: Sequence[AdvantageTerm] = (),
+        stored: StoredWeights | None = None,  # of a model on the meta device, to be sharded
     ) -> None:
         self.version = 0  # of the weights: the number of finished steps
         self.has_learnt = False  # whether any update of the run had a finite, nonzero gradient
@@ -102,7 +112,7 @@ class TrainWorker:
         )
         if dims:
             for policy in self._own_policies:
-                shard(policy, dims, dtype, config.offload)
+                shard(policy, dims, dtype, config.offload, stored)
         self.optimizer = self._make_optimizer()
         if device:  # only now, when what is left to move is the working copy
             for policy in self._own_policies:
@@ -248,22 +258,19 @@ class TrainWorker:
         """Yields the weights to sync to the engines: gathered, in the compute dtype, and merged."""
         return full_weights(self._model, self._dtype, self._dims.device)
 
-    def save(self, folder: Path, version: int) -> dict[str, Any] | None:
-        """Writes this rank's shard of the weights and moments into a checkpoint's folder.
+    def save(self, folder: Path, version: int, in_background: bool = False) -> Future[Saved] | None:
+        """Starts to write this rank's shard of the weights and moments into a checkpoint's folder.
 
-        Returns the checksums of its `files`, and the `trainer` state that `restore` takes. If the
-        weights are no longer those of `version`, it writes nothing and returns None.
+        Training may go on once it returns. If the weights are no longer those of `version`, it
+        writes nothing and returns None.
         """
         if self._has_updated_this_step or self.version != version:
             return None
-        files = {}
-        for kind, tensors in self.optimizer.tensors().items():
-            name = shard_file(kind, self._dims.rank)
-            files[name] = save_shard(folder / name, tensors)
+        by_kind = self.optimizer.tensors().items()
+        files = {shard_file(kind, self._dims.rank): tensors for kind, tensors in by_kind}
         if self._dims.rank == 0 and (buffers := saved_buffers(self._model)):
             # They never change, but with them an export needs nothing of the base model.
-            rows = {name: torch.atleast_1d(buffer) for name, buffer in buffers.items()}
-            files[BUFFERS_FILE] = save_shard(folder / BUFFERS_FILE, rows)
+            files[BUFFERS_FILE] = {name: local_shard(buffer) for name, buffer in buffers.items()}
         state = {
             "ranks": self._dims.world_size,
             "version": version,
@@ -271,7 +278,7 @@ class TrainWorker:
             "has_learnt": self.has_learnt,
             "non_finite": self._non_finite_in_a_row,
         }
-        return {"files": files, "trainer": state}
+        return save_files(folder, files, state, in_background, self._dims)
 
     def restore(self, folder: Path, state: dict[str, Any], weights_only: bool = False) -> None:
         """Loads a checkpoint's weights and moments. Call it before the first step."""
@@ -282,13 +289,15 @@ class TrainWorker:
             load_shard(paths, tensors, self.optimizer.shapes, self._dims)
         self.optimizer.refresh_model()
 
-    def export(self, folder: Path, lora: LoRA | None = None) -> None:
-        """Writes the fp32 model, or only its adapter, in the Hugging Face format."""
+    def export(
+        self, folder: Path, lora: LoRA | None = None, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """Writes the model in `dtype`, or only its adapter, in the Hugging Face format."""
         with self.optimizer.masters_in_model():
             if lora and lora.export == "adapter":
                 export_adapter(self._model, folder, self._dims)
             else:
-                export_model(self._model, folder, self._dims)
+                export_model(self._model, folder, self._dims, dtype)
 
     @property
     def _own_policies(self) -> list[Policy]:

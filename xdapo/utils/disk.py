@@ -5,12 +5,14 @@ import os
 import shutil
 import zlib
 from collections.abc import AsyncIterator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
-from xdapo.errors import RunError
+from xdapo.errors import InputError, RunError
 
 _BLOCK_BYTES = 1 << 24
+_READERS = 16
 
 
 @contextmanager
@@ -103,6 +105,23 @@ def _scratch(path: Path) -> Path:
     ranks may have another working directory.
     """
     return path.absolute().with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+
+
+def file_damage(folder: Path, checksums: dict[str, int]) -> str | None:
+    """Says which of a folder's files is missing or has another checksum, if any is or has."""
+
+    def check(name: str) -> str | None:
+        try:
+            return (
+                None if file_checksum(folder / name) == checksums[name] else f"{name} has changed"
+            )
+        except FileNotFoundError:
+            return f"{name} is missing"
+        except OSError as error:
+            raise InputError(f"cannot read {folder / name}: {error.strerror}") from None
+
+    with ThreadPoolExecutor(_READERS) as readers:
+        return next(filter(None, readers.map(check, checksums)), None)
 
 
 def file_checksum(path: Path) -> int:

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from xdapo.checkpoint.checkpoints import read_state, write_state
 from xdapo.cli import run_command
-from xdapo.trainer import offline_export
+from xdapo.trainer import export as export_module
 from xdapo.utils.disk import file_checksum
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -73,7 +73,7 @@ def test_a_checkpoint_alone_gives_the_model_whatever_its_ranks_critic_or_buffers
 
     shutil.rmtree(base)
     monkeypatch.chdir("moved")
-    monkeypatch.setattr(offline_export, "FILE_BYTES", 50_000)
+    monkeypatch.setattr(export_module, "FILE_BYTES", 50_000)
     assert export("alone", "new/out") == 0
     assert len(list(Path("new/out").glob("model-*.safetensors"))) > 2
     check_same_model("new/out", ".." / RUN / "hf/final")

@@ -109,5 +109,5 @@ def test_a_checkpoint_does_not_depend_on_where_the_moments_are(tmp_path):
     model = make_model()
     saved, *_ = train(model, experiment(offload_optimizer=True), batch(model))
     restored = make_worker(model, experiment())
-    restored.restore(tmp_path, saved.save(tmp_path, version=1)["trainer"])
+    restored.restore(tmp_path, saved.save(tmp_path, version=1).result()["trainer"])
     assert all(a.equal(b) and a.any() for a, b in zip(state(restored), state(saved), strict=True))

@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 
 from xdapo.config import Embedded, Model
 from xdapo.engine.backend import WeightSource
-from xdapo.engine.embedded.model_runner import FallbackRunner, ModelRunner, PagedRunner
+from xdapo.engine.embedded.model_runner import FallbackRunner, ModelRunner, NoRunner, PagedRunner
 from xdapo.engine.embedded.scheduler import EmbeddedScheduler
-from xdapo.engine.int8 import quantize_layers
+from xdapo.engine.int8 import Int8Linear, quantize_layers
 from xdapo.engine.job import Detokenize
 from xdapo.kernels.cpu.generation import cpu_generation_forwards
 from xdapo.kernels.fallback import choose_path
@@ -30,7 +30,10 @@ log = logging.getLogger(__name__)
 
 
 class EmbeddedBackend:
-    """Implements `EngineBackend` for a model in this process, which it quantizes if asked to."""
+    """Implements `EngineBackend` for a model in this process, which it quantizes if asked to.
+
+    Without `has_weights` it can serve, and probes the model, only after the first `load`.
+    """
 
     def __init__(
         self,
@@ -40,11 +43,26 @@ class EmbeddedBackend:
         detokenize: Detokenize,
         records_routes: bool = False,
         model_config: Model | None = None,
+        has_weights: bool = True,
     ) -> None:
         self._model = model
-        runner = choose_model_runner(model, config, max_length, records_routes, model_config)
-        self.scheduler = EmbeddedScheduler(runner, detokenize)
-        self._quantized = quantize_layers(model) if config.quantization else {}
+        self._config = config
+        self._choose_runner = partial(
+            choose_model_runner, model, config, max_length, records_routes, model_config
+        )
+        self._quantized: dict[str, Int8Linear] = {}
+        self._is_ready = False
+        self.scheduler = EmbeddedScheduler(NoRunner(model, max_rows=1), detokenize)
+        if has_weights:
+            self._get_ready()
+        else:  # it compiles and checks the kernels now, when a start's longer time limit holds
+            _select_kernels(model, model_config or Model())
+
+    def _get_ready(self) -> None:
+        self.scheduler.use_runner(self._choose_runner())
+        if self._config.quantization:
+            self._quantized = quantize_layers(self._model)
+        self._is_ready = True
 
     def sleep(self) -> None:
         self.scheduler.clear()
@@ -66,7 +84,13 @@ class EmbeddedBackend:
         # Read back from the model: a head that should be tied, and is not, shows as one too many.
         for name, weight in named_weights(self._model).items():
             checksums[name] = checksum(weight)
+        if not self._is_ready:
+            self._get_ready()
         return [checksums]
+
+
+def _select_kernels(model: PreTrainedModel, config: Model) -> Kernels:
+    return select_kernels(model, config.kernels, model.device, model.dtype, ["paged_attention"])
 
 
 def choose_model_runner(
@@ -100,7 +124,7 @@ def choose_model_runner(
 
         return probe(model, last_logits)
 
-    kernels = select_kernels(model, model_config.kernels, device, model.dtype, ["paged_attention"])
+    kernels = _select_kernels(model, model_config)
     can_batch, kernels = choose_path(
         "engine", probe_with, kernels, device, model_config.allow_fallback
     )

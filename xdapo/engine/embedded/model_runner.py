@@ -237,6 +237,19 @@ class PagedRunner(ModelRunner):
         self._cache = self._graphs = self._forwards = None
 
 
+class NoRunner(ModelRunner):
+    """Stands in for the runner of a model that has not got its weights yet."""
+
+    def prefill(self, sequences: list[Ids]) -> Tensor:
+        raise RuntimeError("the engine has no weights yet")
+
+    def decode(self, parents: list[int], tokens: list[int]) -> Tensor:
+        raise RuntimeError("the engine has no weights yet")
+
+    def drop_rows(self) -> None:
+        """Does nothing, since it holds no rows."""
+
+
 class FallbackRunner(ModelRunner):
     """Runs one row at a time through the model's own forward pass: slow, but always right."""
 

@@ -51,6 +51,10 @@ class EmbeddedScheduler:
         self._running = []
         self._runner.release()
 
+    def use_runner(self, runner: ModelRunner) -> None:
+        """Replaces the runner. Call it while there are no jobs."""
+        self._runner = runner
+
     def _advance(self) -> Tensor:
         """Feeds each running job its last token. Returns the next logits, [rows, vocabulary]."""
         while True:
