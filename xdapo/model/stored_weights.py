@@ -32,6 +32,7 @@ from xdapo.model.tensor_files import read_tensor, shapes_in
 from xdapo.model.weights import named_weights
 
 _ALL = slice(None)
+_INDEX = "model.safetensors.index.json"
 
 
 @dataclass
@@ -54,7 +55,7 @@ def weight_files(folder: Path) -> list[Path]:
     """Returns the safetensors files that `from_pretrained` would read, if there are any."""
     if (single := folder / "model.safetensors").is_file():
         return [single]
-    if (index := folder / "model.safetensors.index.json").is_file():
+    if (index := folder / _INDEX).is_file():
         names = json.loads(index.read_bytes())["weight_map"].values()
         return [folder / name for name in sorted(set(names))]
     return []
@@ -69,10 +70,12 @@ class StoredWeights:
     def __init__(self, folder: Path, skeleton: PreTrainedModel) -> None:
         self._folder = folder
         self._skeleton = skeleton
+        by_file, path = {}, folder / _INDEX
         try:
-            by_file = {path: shapes_in(path) for path in weight_files(folder)}
+            for path in weight_files(folder):
+                by_file[path] = shapes_in(path)
         except (OSError, ValueError, LookupError, SafetensorError) as error:
-            raise self._error(str(error)) from None
+            raise self._error(f"{path.name}: {error}") from None
         self._files = {key: path for path, shapes in by_file.items() for key in shapes}
         self._recipes: dict[str, _Recipe] = {}
         self._shapes: dict[str, torch.Size] = {}

@@ -112,13 +112,12 @@ def file_damage(folder: Path, checksums: dict[str, int]) -> str | None:
 
     def check(name: str) -> str | None:
         try:
-            return (
-                None if file_checksum(folder / name) == checksums[name] else f"{name} has changed"
-            )
+            is_same = file_checksum(folder / name) == checksums[name]
         except FileNotFoundError:
             return f"{name} is missing"
         except OSError as error:
             raise InputError(f"cannot read {folder / name}: {error.strerror}") from None
+        return None if is_same else f"{name} has changed"
 
     with ThreadPoolExecutor(_READERS) as readers:
         return next(filter(None, readers.map(check, checksums)), None)

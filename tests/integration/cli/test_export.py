@@ -131,7 +131,7 @@ def test_bad_input_is_refused_and_a_failure_leaves_nothing(monkeypatch, capsys):
     check_refused(RUN, "tiny.py/out", "cannot write")
     check_refused("missing", "out", "no run or checkpoint at missing")
     check_refused(RUN / "hf/final", "out", "is no checkpoint")
-    monkeypatch.setattr(offline_export, "save_file", disk_is_full)
+    monkeypatch.setattr(export_module, "tensor_bytes", disk_is_full)
     check_refused(RUN, "out", "No space left", status=1)
     (LAST / "weights-00000.safetensors").write_bytes(b"")
     check_refused(RUN, "out", "weights-00000.safetensors has changed")
