@@ -19,13 +19,14 @@ import reference
 import torch
 import torch.distributed as dist
 from tiny import make_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from xdapo.algo.advantages import compute_advantages
 from xdapo.algo.terms import advantage_terms
 from xdapo.config import Model
 from xdapo.kernels import selection
-from xdapo.model.lora import add_adapters
+from xdapo.model.source import ModelSource
+from xdapo.trainer.fsdp import loading_device
 from xdapo.trainer.parallel_dims import ParallelDims
 from xdapo.trainer.rank_assignment import RankAssigner
 from xdapo.trainer.stats import step_metrics
@@ -59,17 +60,22 @@ def _failing_checks():
     )
 
 
+def saved_model(case, rank, folder):
+    if rank == 0:
+        make_model(case["model"], **case["changes"]).save_pretrained(folder)
+    dist.barrier()
+    return ModelSource(str(folder), AutoConfig.from_pretrained(folder), None, frozenset(), False)
+
+
 def run_case(case, rank, device, shared):
     config, count = case["config"], case["ranks"]
-    with torch.device("meta" if rank else "cpu"):
-        model = make_model(case["model"], **case["changes"])
-    if case["lora"]:
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(case["dtype"])
-        add_adapters(model, case["lora"], seed=0)
     size = config.trainer.sequence_parallel
     group = dist.new_subgroups(size)[0] if size > 1 else None
     dims = ParallelDims(device, rank, count, group)
+    source = saved_model(case, rank, shared / "model")
+    stored = None if case["loads_whole"] else source.stored_weights()
+    home = loading_device(stored, dims)
+    model = source.load_for_training(home, case["dtype"], case["lora"], seed=0)
     settings = Model(kernels=case["kernels"])
     with _failing_checks() if rank == case["fails_on"] else nullcontext():
         worker = TrainWorker(
@@ -80,6 +86,7 @@ def run_case(case, rank, device, shared):
             dims,
             model_config=settings,
             terms=advantage_terms(config),
+            stored=stored,
         )
     masters, step, updates = worker.optimizer.masters, worker.optimizer.step, []
 

@@ -102,7 +102,9 @@ class Hooks:
             self._row = row
 
         await run_to_completion(report())
-        await self._export_evaluate_and_checkpoint(step)
+        if save_s := await self._export_evaluate_and_checkpoint(step):
+            self._row["time/save_s"] = save_s
+            self._write_row(self._row)
         await self._checkpoints.raise_if_failed()
         await self._call_callbacks(step)
 
@@ -138,15 +140,17 @@ class Hooks:
             if exports and await self._runtime.trainer.has_learnt():
                 log.info("the weights so far are in %s", await self._export("stopped", None))
 
-    async def _export_evaluate_and_checkpoint(self, step: int) -> None:
+    async def _export_evaluate_and_checkpoint(self, step: int) -> float | None:
+        """Does what is due at this step, and returns how long a checkpoint held the run up."""
         if is_training_row(self._row) and _divides(self._experiment.checkpoint.export_every, step):
             await self._export(f"step-{step}", step)
         if self._is_evaluation_due(step):
             await self._evaluate(step)
         self._write_row(self._row)
         await self._update_best(step)
-        if self._is_checkpoint_due(step):
-            await self._save_checkpoint(in_background=step != self._experiment.steps)
+        if not self._is_checkpoint_due(step):
+            return None
+        return await self._save_checkpoint(in_background=step != self._experiment.steps)
 
     def _is_evaluation_due(self, step: int) -> bool:
         config = self._experiment.evaluator
@@ -209,15 +213,13 @@ class Hooks:
             rows = self._sample_formatter.rows(samples)
             await asyncio.to_thread(self._folder.write_samples, sample_file("step", step), rows)
 
-    async def _save_checkpoint(self, in_background: bool) -> None:
-        """Writes a checkpoint, and adds the time that this held the run up to the step's row."""
+    async def _save_checkpoint(self, in_background: bool) -> float | None:
+        """Writes a checkpoint, unless it is there, and returns how long that held the run up."""
         self._monitor.set_activity("saving")
         in_background &= self._experiment.checkpoint.background
         started, scores = time.perf_counter(), eval_scores(self._folder.rows)
         is_new = await run_to_completion(self._checkpoints.save(scores, in_background))
-        if is_new and is_training_row(self._row):
-            self._row["time/save_s"] = time.perf_counter() - started
-            self._write_row(self._row)
+        return time.perf_counter() - started if is_new else None
 
     async def _export(self, name: str, step: int | None) -> Path:
         """Writes the model to hf/`name`, unless that is there already and is not hf/stopped."""

@@ -18,6 +18,7 @@ from xdapo.model.weights import as_in_checkpoint, by_layer, named_weights
 from xdapo.trainer.fsdp import full_tensor, sent_dtype, weights_on_host
 from xdapo.trainer.parallel_dims import ParallelDims
 from xdapo.utils.disk import explain_write_errors
+from xdapo.utils.process import release_freed_memory
 
 FILE_BYTES = 5 * 10**9  # of one file of weights, unless a single tensor is larger
 
@@ -68,6 +69,7 @@ def write_weights(
             tensors = islice(weights, len(layer))
             cast = ((n, t.to(layer[n].dtype)) for n, t in zip(layer, tensors, strict=True))
             _write_in_place(as_in_checkpoint(model, cast), places)
+            release_freed_memory()
 
 
 def _write_in_place(

@@ -1,7 +1,7 @@
 """FSDP2: shards a model over the ranks, fills the shards, and gathers them again."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,8 +26,6 @@ from xdapo.model.weights import assign, named_weights, plain_name
 from xdapo.trainer.checkpoint_io import local_shard
 from xdapo.trainer.forward import Policy
 from xdapo.trainer.parallel_dims import ParallelDims
-
-_GATHER_BYTES = 1 << 24  # of one piece of a weight on its way to rank 0's host memory
 
 
 def shard(
@@ -160,23 +158,20 @@ def merge_adapter(out: Tensor, rows: Tensor, layer: Any, device: torch.device) -
 
 
 def _gather_to_host(weight: DTensor, dims: ParallelDims) -> Tensor:
-    """Returns a sharded weight whole on rank 0, and on the meta device on the others.
-
-    It goes in small pieces, since a collective may need a second copy of what it gathers.
-    """
-    ranks, own = dims.world_size, local_shard(weight).flatten()
-    padded = (math.ceil(len(weight) / ranks) * ranks, *weight.shape[1:])
-    whole = torch.empty(padded, dtype=weight.dtype, device="meta" if dims.rank else "cpu")
-    by_rank, step = whole.view(ranks, -1), max(_GATHER_BYTES // (ranks * weight.itemsize), 1)
-    for start in range(0, by_rank.shape[1], step):
-        target, part = by_rank[:, start : start + step], own[start : start + step]
-        sent = torch.zeros(target.shape[1], dtype=weight.dtype, device=dims.device)
-        sent[: len(part)] = part  # the last ranks may have fewer rows
-        received = sent.new_empty(target.numel())
-        dist.all_gather_into_tensor(received, sent)
-        if dims.rank == 0:
-            target.copy_(received.view_as(target))
-    return whole[: len(weight)]
+    """Returns a sharded weight whole on rank 0, and on the meta device on the others."""
+    home = "meta" if dims.rank else "cpu"
+    if dims.device.type == "cuda":
+        return full_tensor(weight, dims.device).to(home)
+    # Gloo's collectives would take host memory for a second copy, on every rank.
+    whole, own = torch.empty(weight.shape, dtype=weight.dtype, device=home), local_shard(weight)
+    if dims.rank == 0:
+        whole[: len(own)] = own
+        for rank in range(1, dims.world_size):
+            if (rows := whole[replace(dims, rank=rank).rows(len(whole))]).numel():
+                dist.recv(rows, src=rank)
+    elif own.numel():
+        dist.send(own.contiguous(), dst=0)
+    return whole
 
 
 def full_tensor(weight: Tensor, device: torch.device) -> Tensor:

@@ -1,6 +1,5 @@
 """The train worker: one step of optimizer updates, alone or as one of the ranks under FSDP2."""
 
-import ctypes
 import logging
 import math
 import time
@@ -51,6 +50,7 @@ from xdapo.trainer.reference import frozen_copy, reference_logprobs
 from xdapo.trainer.samples import Sample
 from xdapo.trainer.stats import StepStats
 from xdapo.types import Floats, Generation, Rollout
+from xdapo.utils.process import release_freed_memory
 
 _MAX_NON_FINITE = 3  # updates in a row
 _REFERENCE = "reference"
@@ -437,7 +437,6 @@ def _caches_emptied(device: torch.device) -> Iterator[None]:
         yield
         torch.cuda.empty_cache()
     else:
-        trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
-        trim(0)
+        release_freed_memory()
         yield
-        trim(0)
+        release_freed_memory()

@@ -1,5 +1,6 @@
 """Looks after the memory of the process that a run lives in. It never imports torch itself."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -12,6 +13,12 @@ _HOLD_MODELS = ("xdapo", "torch", "transformers", "peft", "asyncio", "contextlib
 def prefer_huge_pages() -> None:
     """Spares CPU training most of its page faults. Torch reads it at its first allocation."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def release_freed_memory() -> None:
+    """Has glibc return the gaps in its heap, which it keeps and often cannot use again."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def drop_locals(error: BaseException | None) -> None:

@@ -57,7 +57,7 @@ def test_training_goes_on_and_the_checkpoint_holds_its_own_step(storage, monkeyp
     )
     assert all(saved[name].equal(tensor) for name, tensor in exported.items())
     assert not weights(RUN / "hf/final").equal(weights(RUN / "hf/step-2"))
-    assert [row.get("time/save_s", 0) > 0 for row in lines("metrics.jsonl")] == [False, True, True]
+    assert [row.get("time/save_s", 0) > 0 for row in lines("metrics.jsonl")] == [False, True, False]
 
     assert train(*OPTIONS, "work_dir=waiting", "checkpoint.background=false") == 0
     waited = open_checkpoint(Path("waiting/checkpoints/step-2"))

@@ -43,6 +43,7 @@ def crash_after(step, *overrides):
     async def finish_step(run, *arguments, own=Orchestrator._finish_step):
         await own(run, *arguments)
         if run.step == step:
+            await run._checkpoints.wait()
             raise RunError("crash")
 
     async def nothing(*_, **__):
@@ -253,7 +254,7 @@ def test_without_the_journal_a_resume_goes_back_only_when_told_to(capsys):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (checkpoint_io, "save_file"),
+        (checkpoint_io, "save_shard"),
         (checkpoints, "write_atomically"),
         (disk, "fsync"),
         (Path, "rename"),
@@ -262,9 +263,7 @@ def test_without_the_journal_a_resume_goes_back_only_when_told_to(capsys):
 )
 def test_a_save_that_fails_at_any_stage_leaves_the_one_kept_checkpoint(owner, name, monkeypatch):
     def fail(*arguments, own=getattr(owner, name)):  # noqa: B008
-        if owner is CheckpointManager or any(
-            "checkpoints/.step-4" in str(item) for item in arguments
-        ):
+        if owner is CheckpointManager or any("checkpoints/.step-" in str(a) for a in arguments):
             with disk.explain_write_errors(RUN):
                 raise OSError(errno.ENOSPC, "No space left on device")
         return own(*arguments)
@@ -274,11 +273,11 @@ def test_a_save_that_fails_at_any_stage_leaves_the_one_kept_checkpoint(owner, na
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, fail)
         assert go("steps=5", *options) == 1
-    assert kept() == ([2, 4] if owner is CheckpointManager else [2])
+    assert kept()[:2] == ([2, 4] if owner is CheckpointManager else [2])
     assert not list(RUN.rglob("*.partial"))
-    assert go("steps=5", *options) == 0
-    assert kept() == [5]
-    check_is_as_if_unbroken("steps=5")
+    assert go("steps=6", *options) == 0
+    assert kept() == [6]
+    check_is_as_if_unbroken("steps=6")
 
 
 def test_a_disk_that_really_fills_up_ends_the_run_with_that_cause_and_loses_nothing():

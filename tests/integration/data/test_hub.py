@@ -1,16 +1,13 @@
 """Hub names, against a stand-in for the hub on loopback."""
 
-import hashlib
 import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import datasets
 import pytest
 from huggingface_hub import constants
+from mock_hub import mock_hub
 
 from xdapo import config as c
 from xdapo.cli import run_command
@@ -54,51 +51,14 @@ HUB = {
 COMMIT = "c" * 40
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def do_HEAD(self):
-        path = unquote(urlsplit(self.path).path).removeprefix("/api").removeprefix("/datasets/")
-        owner, name, action, _, file = [*path.split("/", 4), "", "", "", ""][:5]
-        files = {
-            f: CARD if f == "README.md" else content(f) for f in HUB.get(f"{owner}/{name}", [])
-        }
-        if action == "tree":
-            listed = [{"type": "file", "path": f, "size": len(files[f]), "oid": "0"} for f in files]
-            body = json.dumps(listed)
-        else:
-            body = files.get(file) or json.dumps({"id": f"{owner}/{name}", "sha": COMMIT})
-        self.server.fetched.add(file)
-        self.send_response(200 if files else 404)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha1(body.encode()).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        return body.encode()
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A stand-in on loopback, with an empty cache."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched, address = set(), f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
-        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    repositories = {
+        name: {COMMIT: {f: (CARD if f == "README.md" else content(f)).encode() for f in files}}
+        for name, files in HUB.items()
+    }
+    with mock_hub(repositories, tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def test_a_hub_name_fetches_one_split_of_one_subset(hub):

@@ -149,13 +149,19 @@ def test_a_one_card_config_fits_with_the_embedded_engine(config, model, gb, chec
     assert "full size, because --gpu-gb is given" in result.notices
 
 
+def test_no_process_of_the_papers_recipe_holds_30_gb_of_host_memory(check):
+    assert check(PAPER, LARGE, "resources.nodes=16").memory["host_gb"] < 30
+
+
 def test_the_moments_leave_the_gpu_only_where_memory_needs_it(check):
     roomy = check("dapo_math_one_gpu", SMALL)
     assert roomy.chosen["trainer.offload_optimizer"] is False
-    assert roomy.memory["host_gb"] == pytest.approx(4 * 1.544, rel=0.01)
+    embeddings = 151936 * 1536 / 1e9  # the largest weight of an export
+    assert roomy.memory["host_gb"] == pytest.approx(12 * 1.544 + 4 * embeddings, rel=0.01)
     tight = check(ASYNC, MOE, "engine=vllm")
     assert tight.chosen["trainer.offload_optimizer"] is True
-    assert tight.memory["host_gb"] == pytest.approx((4 + 8 / 8) * 30.53, rel=0.01)
+    layer_twice = 2 * 4 * 0.623
+    assert tight.memory["host_gb"] == pytest.approx((8 + 12) / 8 * 30.53 + layer_twice, rel=0.01)
     assert not check(ASYNC, MOE, "engine=vllm", "trainer.offload_optimizer=false").memory["fits"]
     # Training would fit with them, but vLLM's cache would have to shrink.
     assert check(ASYNC, DENSE, "engine=vllm").chosen["trainer.offload_optimizer"] is True
@@ -383,7 +389,7 @@ def test_a_teacher_is_sharded_in_the_estimate_and_offloaded_only_if_it_must_be(c
         held = sharded.memory[f"{phase}_parts_gb"]["teacher_weights"]
         assert held == pytest.approx(weights_gb / 8, rel=0.01)
     assert sharded.memory["fits"] and sharded.chosen["teacher.offload"] is False
-    assert sharded.memory["host_gb"] >= 0.99 * weights_gb
+    assert sharded.memory["host_gb"] < weights_gb / 8
 
     one_card = ["distill", SMALL, "resources.workers_per_node=1"]
     offloaded = check(*one_card, gb=48)

@@ -31,6 +31,7 @@ def case(ranks, model="llama", pick=lambda groups: groups, changes=None, **train
         "lora": trainer.pop("lora", None),
         "kernels": trainer.pop("kernels", "auto"),
         "fails_on": trainer.pop("fails_on", None),  # the rank whose kernels fail their checks
+        "loads_whole": trainer.pop("loads_whole", False),
         "ranks": ranks,
         "model": model,
         "changes": changes,
@@ -65,6 +66,8 @@ EXACT = {
     "two_ranks": case(2),
     "two_ranks_untied_with_biases": case(2, "qwen2", pack_tokens=32768),
     "two_ranks_one_empty": case(2, **LONE),
+    "two_ranks_from_rank_0": case(2, "glm4_moe", loads_whole=True),
+    "experts_fewer_than_fill_three_ranks": case(3, "mixtral"),
     "two_ranks_fallback": case(2, "gemma2_soft_caps"),
     "two_ranks_recurrent": case(2, "qwen3_5_recurrent"),
     "two_ranks_failed_probe": case(
