@@ -10,7 +10,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -19,13 +18,14 @@ from xdapo.errors import InputError
 from xdapo.model.tensor_files import file_layout, read_tensor, shapes_in, tensor_bytes
 from xdapo.trainer.parallel_dims import ParallelDims
 from xdapo.utils.disk import explain_write_errors, fsync
+from xdapo.utils.host_memory import available_host_memory
 from xdapo.utils.threads import WorkThread
 
 BUFFERS_FILE = "buffers.safetensors"  # those that a model saves, such as a router's bias
 
 Saved = dict[str, Any]  # `files` with their checksums, and the `trainer` state for a restore
 
-_FREE_MEMORY_FRACTION = 0.8  # the most that the copies of a node's ranks may take
+_FREE_MEMORY_FRACTION = 0.75  # the most that the copies of a node's ranks may take
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def save_files(
 
 def _has_room_for_copies(files: dict[str, dict[str, Tensor]], dims: ParallelDims) -> bool:
     size = sum(rows.nbytes for tensors in files.values() for rows in tensors.values())
-    if size * dims.ranks_per_node <= _FREE_MEMORY_FRACTION * psutil.virtual_memory().available:
+    if size * dims.ranks_per_node <= _FREE_MEMORY_FRACTION * available_host_memory():
         return True
     log.warning("training waits for the checkpoint: too little host memory is free for a copy")
     return False

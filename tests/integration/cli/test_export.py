@@ -116,6 +116,18 @@ def test_a_checkpoint_of_release_0cdb1cb_is_exported_from_anywhere(monkeypatch, 
     assert export("old" / RUN, "again", "--base", "elsewhere") == 0
 
 
+def test_export_dtype_rounds_every_export_and_no_checkpoint():
+    assert train(*QUICK, "checkpoint.export_dtype=bfloat16") == 0
+    assert export(LAST, "same") == export(LAST, "exact", "--dtype", "float32") == 0
+    exact = weights("exact")
+    assert exact.dtype == torch.float32 and not exact.bfloat16().float().equal(exact)
+    for folder in (RUN / "hf/final", "same"):
+        assert weights(folder).equal(exact.bfloat16())
+    for folder in (RUN / "hf/final", RUN / "hf/best", "same"):
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        assert model.dtype == weights(folder).dtype == torch.bfloat16
+
+
 def test_bad_input_is_refused_and_a_failure_leaves_nothing(monkeypatch, capsys):
     def check_refused(source, out, cause, status=2):
         before = sorted(os.listdir())

@@ -80,7 +80,10 @@ def test_a_run_moves_from_one_process_to_two_ranks_and_back_and_outlives_a_kill(
         run.wait_for("step 6/")
         run.process.kill()
         assert run.survivors(within_s=30) == []
+    os.truncate("runs/tiny/checkpoints/step-4/exp_avg-00001.safetensors", 100)
     with launch([*endless, "trainer.sequence_parallel=2", "checkpoint.every=none"]) as run:
+        run.wait_for("step-4 is damaged: exp_avg-00001.safetensors has changed")
+        run.wait_for("replayed step 3")
         run.wait_for("replayed step 6")
         run.wait_for("/100000")
         run.process.terminate()
