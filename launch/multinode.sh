@@ -7,6 +7,13 @@ set -euo pipefail
 : "${HEAD:?set HEAD to HOST:PORT of node 0}" "${WORLD_SIZE:?set it to the number of nodes}"
 : "${NODE_RANK:?set it to 0 on the head, and to 1 and up on the others}" "${1:?name a config}"
 python="${PYTHON:-$(cd "$(dirname "$0")/.." && pwd)/.venv/bin/python}"
+if ! found="$(command -v "$python")"; then
+    echo "multinode.sh: no Python at $python: run launch/setup.sh, or set PYTHON" >&2
+    exit 2
+fi
+# vLLM looks for ninja on PATH. Links are not followed: they lead out of the environment.
+[[ "$found" == /* ]] || found="$PWD/$found"
+export PATH="${found%/*}:$PATH"
 unset RAY_ADDRESS
 
 if [ "$NODE_RANK" != 0 ]; then

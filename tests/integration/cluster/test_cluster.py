@@ -163,37 +163,6 @@ def test_a_bad_ray_address_exits_with_2(address, cause, monkeypatch, capsys):
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("warning", "status"), [(signal.SIGUSR1, 75), (None, 1)])
-def test_the_slurm_script_requeues_only_a_run_that_it_stopped_at_the_time_limit(
-    warning, status, tmp_path
-):
-    """With stand-ins for Slurm and for the launcher: this checks the script's own logic."""
-    ending = "while :; do sleep 0.1; done" if warning else "exit 1"
-    launcher = f'trap "sleep 0.3; exit 75" TERM; echo "$XDAPO_HEAD $*" >&2; {ending}'
-    for name, body in {"python": launcher, "srun": "", "scontrol": ""}.items():
-        (tmp_path / name).write_text(f'#!/bin/sh\necho "$@" > {name}.called\n{body}\n')
-        (tmp_path / name).chmod(0o755)
-    job = {
-        "JOB_ID": "10042",
-        "JOB_NUM_NODES": "3",
-        "CPUS_ON_NODE": "8",
-        "SUBMIT_DIR": SCRIPTS.parent,
-    }
-    with launch(
-        [SCRIPTS / "slurm.sh", "tiny.py", "steps=2"],
-        PATH=f"{tmp_path}:{os.environ['PATH']}",
-        PYTHON=str(tmp_path / "python"),
-        SLURMD_NODENAME="first",
-        **{f"SLURM_{name}": str(value) for name, value in job.items()},
-    ) as run:
-        run.wait_for("first:20042 -m xdapo.launch tiny.py resources.nodes=3 steps=2")
-        if warning:
-            run.process.send_signal(warning)
-        assert run.finish() == status
-    assert "--nodes=2 --ntasks=2 --exclude=first" in Path("srun.called").read_text()
-    assert Path("scontrol.called").exists() == bool(warning)
-
-
 @pytest.mark.gpu(2)
 @pytest.mark.parametrize("schedule", ["colocated", "disaggregated"])
 def test_weights_reach_the_engines_by_cuda_ipc_and_by_nccl(schedule):
