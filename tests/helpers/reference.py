@@ -206,6 +206,8 @@ def check_updates(
     start, groups, config, updates, metrics, tolerance=1e-5, frozen=None, teacher=None
 ):
     """Checks one step. `updates` are the trainer's weights and raw gradient at each update."""
+    if "linear_attention" in (getattr(start.config, "layer_types", None) or ()):
+        tolerance = max(tolerance, 2e-4)  # noise in the weights' last bit moves it by 4e-5
     size = len(groups) // config.trainer.updates
     parts = [groups[n * size : (n + 1) * size] for n in range(config.trainer.updates)]
     first_head = torch.nn.Linear(start.config.hidden_size, 1) if config.loss.critic else None
