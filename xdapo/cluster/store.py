@@ -1,11 +1,14 @@
 """The launcher's key-value store, where ranks and engines find and signal each other."""
 
 import socket
+import threading
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 
 import torch.distributed as dist
+
+_this_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -44,3 +47,14 @@ def serve_store(host: str, timeout_s: float) -> tuple[dist.Store, StoreAddress]:
 def open_store(address: StoreAddress) -> dist.Store:
     """Returns this process's shared connection to the store."""
     return address.connect()
+
+
+def open_thread_store(address: StoreAddress) -> dist.Store:
+    """Returns this thread's own connection to the store, which closes when the thread ends.
+
+    Use it to wait for a key, since a wait blocks all other users of its connection.
+    """
+    connections: dict[StoreAddress, dist.Store] = vars(_this_thread).setdefault("connections", {})
+    if address not in connections:
+        connections[address] = address.connect()
+    return connections[address]
