@@ -3,25 +3,19 @@
 import asyncio
 
 import numpy as np
-import torch
 
 from xdapo.cluster.remote_trainer import RemoteTrainer
 from xdapo.cluster.replica import Replica
+from xdapo.cluster.sync_probe import gap_tolerance, median_gap, probe_requests
 from xdapo.cluster.weight_transfer.channel import Channel
 from xdapo.config import Embedded
-from xdapo.engine.protocol import Request, SamplingParams
+from xdapo.engine.protocol import Request
 from xdapo.errors import RunError
 from xdapo.model.checksum import Checksums
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.packing import Pack
 from xdapo.trainer.samples import Sample
-from xdapo.types import EMPTY_GENERATION, Generation, Rollout
-
-# The same prompt at every sync, and longer than a block of vLLM's cache, so a stale one shows.
-_PROMPT_TOKENS, _RESPONSE_TOKENS = 20, 4
-# Of the mean absolute log-prob gap. Rounding alone gives about 1e-5 and 0.03.
-_TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.5}
-_QUANTIZED_TOLERANCE = 1.5  # int8 alone gives about 0.2, and more on random text
+from xdapo.types import Floats, Generation, Rollout
 
 
 async def sync_weights(
@@ -77,41 +71,56 @@ def _check_checksums(engine: str, sent: Checksums, held: Checksums) -> None:
 async def _check_logprobs(
     spec: RuntimeSpec, trainer: RemoteTrainer, replicas: list[Replica]
 ) -> float | None:
-    """Has each engine continue a short random prompt, and the trainer score what it wrote.
+    """Has each engine answer the probe's requests, and the trainer score what it wrote.
 
-    It returns the largest mean gap between their log-probs, or raises if one is too large.
+    It returns the largest mean gap between their log-probs, or raises if an engine is faulty.
     """
-    config = spec.experiment.engine
-    count = min(_RESPONSE_TOKENS, spec.max_length - 1)
-    size = min(_PROMPT_TOKENS, spec.max_length - count)
-    prompt = np.random.default_rng(0).integers(spec.model.vocab_size, size=size, dtype=np.int32)
-    sampling = SamplingParams(count, spec.experiment.sampler.temperature)
-    results: dict[Replica, asyncio.Future[Generation]] = {r: asyncio.Future() for r in replicas}
-    for replica, result in results.items():
-        replica.submit(
-            [(Request(prompt, EMPTY_GENERATION.ids, sampling, seed=0, group=-1), result)]
-        )
-    samples = {}
-    for replica, result in results.items():
-        if (generation := await result).finish:
-            mask = np.ones(count, np.bool_)  # so that a NaN counts as a gap
-            rollout = Rollout(0, sampling.temperature, generation.ids, mask=mask)
-            samples[replica] = Sample(0, prompt, rollout, advantage=0.0, loss_weight=0.0)
-    if not samples:
+    config, temperature = spec.experiment.engine, spec.experiment.sampler.temperature
+    requests = probe_requests(spec.model.vocab_size, spec.max_length, temperature)
+    answers = await asyncio.gather(*(_generate(replica, requests) for replica in replicas))
+    finished = {
+        replica: generations
+        for replica, generations in zip(replicas, answers, strict=True)
+        if all(generation.finish for generation in generations)
+    }
+    if not finished:
         return None
     if spec.placement.is_colocated and isinstance(config, Embedded):
         # Its cache took most of the free memory, and comes back with the next request.
-        await asyncio.gather(*(replica.sleep() for replica in samples))
-    expected = (await trainer.logprobs(Pack(list(samples.values())))).reshape(-1, count)
-    tolerance = _QUANTIZED_TOLERANCE if config.quantization else _TOLERANCE[spec.hardware.dtype]
-    gaps = []
-    for replica, logprobs in zip(samples, expected, strict=True):
-        gap = float(np.abs(results[replica].result().logprobs - logprobs).mean())
-        if not gap < tolerance:
+        await asyncio.gather(*(replica.sleep() for replica in finished))
+    expected = await _score(trainer, requests, list(finished.values()))
+    tolerance, gaps = gap_tolerance(spec.hardware.dtype, config.quantization is not None), []
+    for (replica, generations), logprobs in zip(finished.items(), expected, strict=True):
+        differences = np.stack([generation.logprobs for generation in generations]) - logprobs
+        if (gap := median_gap(differences)) >= tolerance:
             raise RunError(
                 f"{replica.actor.name}'s log-probs differ from the trainer's by {gap:.2g} "
                 "although every weight arrived whole: it computes with a stale copy or cache, or "
                 "reads this model or its config in another way"
             )
-        gaps.append(gap)
+        gaps.append(float(np.abs(differences).mean()))
     return max(gaps)
+
+
+async def _generate(replica: Replica, requests: list[Request]) -> list[Generation]:
+    results: list[asyncio.Future[Generation]] = [asyncio.Future() for _ in requests]
+    replica.submit(list(zip(requests, results, strict=True)))
+    return await asyncio.gather(*results)
+
+
+async def _score(
+    trainer: RemoteTrainer, requests: list[Request], by_engine: list[list[Generation]]
+) -> Floats:
+    """Returns the trainer's log-probs of the engines' responses: [engines, requests, tokens].
+
+    Most engines write the same, and each distinct response is scored once.
+    """
+    responses = [(n, *g.ids) for generations in by_engine for n, g in enumerate(generations)]
+    distinct, inverse = np.unique(np.array(responses, np.int32), axis=0, return_inverse=True)
+    samples = []
+    for number, ids in zip(distinct[:, 0].tolist(), distinct[:, 1:], strict=True):
+        request, mask = requests[number], np.ones(len(ids), np.bool_)  # so that a NaN counts
+        rollout = Rollout(0, request.sampling.temperature, ids, mask=mask)
+        samples.append(Sample(number, request.prompt, rollout, advantage=0.0, loss_weight=0.0))
+    logprobs = (await trainer.logprobs(Pack(samples))).reshape(len(samples), -1)
+    return logprobs[inverse.reshape(len(by_engine), len(requests))]

@@ -85,6 +85,24 @@ async def test_an_engine_is_interrupted_checked_and_replaced_until_it_fails_too_
 
         actor.backend.load = load
 
+    def swap_two_tensors(actor):
+        def load(source, own=actor.backend.load):
+            del actor.backend.load
+            weights = dict(source(0, actor.backend._model.device))
+            gate, up = (f"model.layers.0.mlp.{name}_proj.weight" for name in ("gate", "up"))
+            return own(lambda *_: (weights | {gate: weights[up], up: weights[gate]}).items())
+
+        actor.backend.load = load
+
+    def misreport_the_next_response(actor):
+        def step(jobs, own=actor.backend.scheduler.step):
+            if finished := own(jobs):
+                del actor.backend.scheduler.step
+                finished[0].logprobs[0] -= 28
+            return finished
+
+        actor.backend.scheduler.step = step
+
     def compute_with_another_head(actor):
         actor.backend._model.lm_head.register_forward_hook(lambda _, __, logits: 1.5 * logits)
 
@@ -109,7 +127,14 @@ async def test_an_engine_is_interrupted_checked_and_replaced_until_it_fails_too_
         await inside_engine(runtime, lose_the_last_tensor)
         with pytest.raises(RunError, match=r"engine 0's lm_head\.weight differs from the trainer"):
             await runtime.sync_weights(0)
+        await inside_engine(runtime, swap_two_tensors)
+        with pytest.raises(RunError, match=r"layers\.0\.mlp\.gate_proj\.weight differs"):
+            await runtime.sync_weights(0)
         assert (await runtime.sync_weights(0))["mismatch/load_abs_mean"] < 1e-4
+
+        await inside_engine(runtime, misreport_the_next_response)  # which is 4 of 28 tokens
+        gap = (await runtime.sync_weights(0))["mismatch/load_abs_mean"]
+        assert gap == pytest.approx(1, abs=1e-3)
 
         await inside_engine(runtime, compute_with_another_head)
         with pytest.raises(RunError, match="engine 0's log-probs differ from the trainer's"):
