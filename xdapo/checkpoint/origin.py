@@ -72,7 +72,7 @@ def read_origin(run: Path) -> Origin | None:
         uses_adapter_tokenizer=origin["uses_adapter_tokenizer"],
         run=run,
         reading=origin.get("reading", 1) if has_steps else READING,
-        commits=origin.get("commits", {}),
+        commits=origin.get("commits", {}) if has_steps else {},
     )
 
 

@@ -1,4 +1,4 @@
-"""Decides where a launch starts, and readies the folder. A refusal leaves it as it was."""
+"""Decides where a launch starts, and then readies the folder. A refusal writes nothing."""
 
 import json
 import logging

@@ -84,6 +84,9 @@ class RemoteTrainer:
     async def export(self, folder: Path) -> None:
         await self._on_all("export", folder)
 
+    async def has_room_for_copy(self) -> bool:
+        return all(await self._on_all("has_room_for_copy"))
+
     async def begin_save(self, folder: Path, version: int, in_background: bool) -> bool:
         return all(await self._on_all("begin_save", folder, version, in_background))
 

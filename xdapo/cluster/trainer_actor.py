@@ -125,6 +125,9 @@ class TrainerActor(BaseActor):
     async def step(self, packs_by_update: PacksByUpdate, lr: float) -> StepStats:
         return await self._compute(self.worker.step, packs_by_update, lr)
 
+    async def has_room_for_copy(self) -> bool:
+        return await self._compute(self.worker.has_room_for_copy)
+
     async def begin_save(self, folder: Path, version: int, in_background: bool) -> bool:
         self._saving = await self._compute(self.worker.save, folder, version, in_background)
         return self._saving is not None

@@ -30,7 +30,7 @@ from xdapo.config.messages import unknown_name_message
 from xdapo.errors import InputError
 from xdapo.model.hub import Commits, fetch_small_files, fetch_weights, pin_name
 from xdapo.model.lora import ADAPTER, add_adapters, require_peft, with_adapter_merged
-from xdapo.model.stored_weights import StoredWeights
+from xdapo.model.stored_weights import StoredWeights, weight_files
 from xdapo.model.weights import assign
 from xdapo.types import Ids
 
@@ -68,7 +68,8 @@ class ModelSource:
     def fetch_weights(self) -> Path:
         """Returns `folder`, once the weights of a model on the hub are there."""
         if self.folder != Path(self.path):
-            fetch_weights(self.path, self.folder)
+            own_file = getattr(self.config, "transformers_weights", None)
+            fetch_weights(self.path, self.folder, own_file)
         return self.folder
 
     @property
@@ -130,7 +131,7 @@ class ModelSource:
     @property
     def is_read_in_parts(self) -> bool:
         """Whether single weights can be read from the files. If not, the model loads only whole."""
-        is_pickled = any(self.folder.glob("*.bin")) and not any(self.folder.glob("*.safetensors"))
+        is_pickled = any(self.folder.glob("*.bin")) and not weight_files(self.folder)
         has_own_format = any(getattr(self.config, key, None) for key in _OWN_FORMAT_KEYS)
         return not (self.adapter or is_pickled or has_own_format)
 

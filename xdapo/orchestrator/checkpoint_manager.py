@@ -2,7 +2,7 @@
 
 A checkpoint holds the trainer and the buffer as they were between two steps. The journal holds all
 that happened since. A checkpoint is written in the background, one at a time, and gets its name
-only once it is whole. Nothing older is removed before that, so a kill meanwhile loses nothing.
+only once it is whole. Nothing older is removed before that, so a resume can always replay its step.
 """
 
 import asyncio
@@ -63,6 +63,8 @@ class CheckpointManager:
         self._between_steps = self._snapshot()
         self._writing: asyncio.Task[None] | None = None  # the checkpoint that was begun last
         self._written_step = 0  # its step
+        self._has_failed = False
+        self._settings = resume_point.settings.text  # those of the last finished step
 
     @property
     def steps(self) -> list[int]:
@@ -112,6 +114,7 @@ class CheckpointManager:
                 _warn_if_replay_differs(segment.step, last["metrics"], metrics)
                 self._buffer.restore(last["buffer"], groups)
                 self._between_steps = self._snapshot()
+                self._settings = segment.header["settings"]
                 log.info("replayed step %d", segment.step)
                 settled = [GroupFate(groups[n], Fate(fate)) for n, fate in last["settled"]]
                 yield settled, last["metrics"]
@@ -131,6 +134,7 @@ class CheckpointManager:
     async def open_journal(self) -> None:
         """Opens the journal for new records. Call it after `recover`."""
         point, header = self._resume_point, {"settings": self._resume_point.settings.text}
+        self._settings = point.settings.text
         changes = point.settings.changes_since(point.last_settings)
         if point.is_fork or any(change.alters_learning for change in changes):
             is_same_data = point.settings.has_problems_of(point.last_settings)
@@ -185,8 +189,13 @@ class CheckpointManager:
         if in_background and step in self.steps:
             return False
         await self.wait()
-        if not step or checkpoint_path(self._run, step).exists():
+        # A newer checkpoint would keep a resume from replaying the step whose own has failed.
+        is_ahead = self._has_failed and step > self._written_step
+        if not step or is_ahead or checkpoint_path(self._run, step).exists():
             return False
+        if in_background and not await self._trainer.has_room_for_copy():
+            log.warning("training waits for the checkpoint: too little host memory is free")
+            in_background = False
         begun: asyncio.Future[bool] = asyncio.Future()
         writing = asyncio.create_task(self._write(snapshot, eval_scores, in_background, begun))
         self._writing, self._written_step = writing, step
@@ -200,7 +209,7 @@ class CheckpointManager:
         """Waits for the checkpoint that is being written, and raises its failure, once."""
         if writing := self._writing:
             await asyncio.wait([writing])
-            self._writing = None
+            self._writing, self._has_failed = None, writing.exception() is not None
             writing.result()
 
     async def raise_if_failed(self) -> None:
@@ -221,7 +230,7 @@ class CheckpointManager:
             if not begun.result():
                 return
             saved = await self._trainer.finish_save()
-            header = {"step": step, "settings": self._resume_point.settings.text, **saved}
+            header = {"step": step, "settings": self._settings, **saved}
             header["buffer"] = snapshot["buffer"]
             header["model"] = asdict(self._trainer.description)
             await asyncio.to_thread(write_state, scratch, header, snapshot["groups"])

@@ -78,6 +78,8 @@ class Hooks:
             self._write_row(row)
         if self._exporter.wanted_best() == step:  # its weights may be nowhere else
             await self._update_best(step)
+        if self._is_checkpoint_kept(step):  # the run may have ended while it was being written
+            await self._save_checkpoint(in_background=False)
 
     async def on_start(self, step: int, has_replayed: bool) -> None:
         """Evaluates a new run's model, or completes the step that a resumed run stopped in."""
@@ -148,7 +150,8 @@ class Hooks:
             await self._evaluate(step)
         self._write_row(self._row)
         await self._update_best(step)
-        if not self._is_checkpoint_due(step):
+        every = self._experiment.checkpoint.every
+        if not (_divides(every, step) or self._is_checkpoint_kept(step)):
             return None
         return await self._save_checkpoint(in_background=step != self._experiment.steps)
 
@@ -160,14 +163,11 @@ class Hooks:
             return config.at_start
         return _divides(config.every, step) or step == self._experiment.steps
 
-    def _is_checkpoint_due(self, step: int) -> bool:
+    def _is_checkpoint_kept(self, step: int) -> bool:
+        """Returns whether a step's checkpoint is wanted for itself, and not only for a resume."""
         config = self._experiment.checkpoint
-        if _divides(config.every, step) or _divides(config.keep_every, step):
-            return True
-        if config.keep_best and has_evaluation(self._row):
-            candidates = [*self._checkpoints.steps, step]
-            return best_step(candidates, eval_scores(self._folder.rows)) == step
-        return False
+        best = best_step([*self._checkpoints.steps, step], eval_scores(self._folder.rows))
+        return _divides(config.keep_every, step) or (config.keep_best and best == step)
 
     async def _call_callbacks(self, step: int) -> None:
         """Gives each callback its own copy of the step's row. Any error of theirs ends the run."""

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Self
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
 from xdapo.engine.embedded.backend import EmbeddedBackend
 from xdapo.engine.serving import ServingEngine
@@ -17,6 +19,15 @@ from xdapo.utils.tasks import run_to_completion
 from xdapo.utils.threads import WorkThread
 
 _DRAIN_S = 5.0  # how long `close` waits for a computation that is still running
+
+
+def _unloaded_twin(spec: RuntimeSpec, model: PreTrainedModel) -> PreTrainedModel:
+    twin = spec.model.without_weights(spec.hardware.device, spec.hardware.dtype)
+    # Transformers unties a head whose stored weights differ, whatever the config says.
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        head = twin.get_output_embeddings()
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    return twin
 
 
 class LocalRuntime:
@@ -32,7 +43,7 @@ class LocalRuntime:
         model = spec.model.load_for_training(home, dtype, experiment.model.lora, experiment.seed)
         self.trainer = LocalTrainer(spec, model, thread, logs)
         self._backend = EmbeddedBackend(
-            model if self._shares_weights else spec.model.without_weights(device, dtype),
+            model if self._shares_weights else _unloaded_twin(spec, model),
             config,
             spec.max_length,
             spec.model.decode,

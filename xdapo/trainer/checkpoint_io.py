@@ -3,7 +3,6 @@
 A shard is a run of a tensor's rows: FSDP2 splits every tensor along its first dimension.
 """
 
-import logging
 import math
 import zlib
 from concurrent.futures import Future
@@ -27,8 +26,6 @@ Saved = dict[str, Any]  # `files` with their checksums, and the `trainer` state 
 
 _FREE_MEMORY_FRACTION = 0.75  # the most that the copies of a node's ranks may take
 
-log = logging.getLogger(__name__)
-
 
 def shard_file(kind: str, rank: int) -> str:
     return f"{kind}-{rank:05d}.safetensors"
@@ -44,7 +41,6 @@ def save_files(
     files: dict[str, dict[str, Tensor]],
     state: dict[str, Any],
     in_background: bool,
-    dims: ParallelDims,
 ) -> Future[Saved]:
     """Writes a rank's files, and returns as soon as their tensors may change again.
 
@@ -56,7 +52,7 @@ def save_files(
         checksums = {name: save_shard(folder / name, files.pop(name)) for name in list(files)}
         return {"files": checksums, "trainer": state}
 
-    if in_background and _has_room_for_copies(files, dims):
+    if in_background:
         files = {
             name: {key: rows.detach().to("cpu", copy=True) for key, rows in tensors.items()}
             for name, tensors in files.items()
@@ -70,12 +66,9 @@ def save_files(
     return saved
 
 
-def _has_room_for_copies(files: dict[str, dict[str, Tensor]], dims: ParallelDims) -> bool:
-    size = sum(rows.nbytes for tensors in files.values() for rows in tensors.values())
-    if size * dims.ranks_per_node <= _FREE_MEMORY_FRACTION * available_host_memory():
-        return True
-    log.warning("training waits for the checkpoint: too little host memory is free for a copy")
-    return False
+def has_room_for_copy(size: int, dims: ParallelDims) -> bool:
+    """Returns whether each rank of this node can copy `size` bytes. Ask before any begins to."""
+    return size * dims.ranks_per_node <= _FREE_MEMORY_FRACTION * available_host_memory()
 
 
 def save_shard(path: Path, tensors: dict[str, Tensor]) -> int:

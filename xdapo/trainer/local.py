@@ -54,6 +54,9 @@ class LocalTrainer:
     async def export(self, folder: Path) -> None:
         await self._thread.run(self.worker.export, folder, self._lora, self._export_dtype)
 
+    async def has_room_for_copy(self) -> bool:
+        return await self._thread.run(self.worker.has_room_for_copy)
+
     async def begin_save(self, folder: Path, version: int, in_background: bool) -> bool:
         self._saving = await self._thread.run(self.worker.save, folder, version, in_background)
         return self._saving is not None

@@ -22,6 +22,9 @@ class Trainer(Protocol):
     async def export(self, folder: Path) -> None:
         """Writes the model, or its adapter, in the Hugging Face format."""
 
+    async def has_room_for_copy(self) -> bool:
+        """Returns whether every rank has the host memory for a save in the background."""
+
     async def begin_save(self, folder: Path, version: int, in_background: bool) -> bool:
         """Starts to write the weights and the optimizer's state for a checkpoint of step `version`.
 

@@ -32,6 +32,7 @@ from xdapo.trainer.activations import checkpointing, enable_checkpointing
 from xdapo.trainer.checkpoint_io import (
     BUFFERS_FILE,
     Saved,
+    has_room_for_copy,
     load_shard,
     local_shard,
     save_files,
@@ -258,6 +259,12 @@ class TrainWorker:
         """Yields the weights to sync to the engines: gathered, in the compute dtype, and merged."""
         return full_weights(self._model, self._dtype, self._dims.device)
 
+    def has_room_for_copy(self) -> bool:
+        """Returns whether there is host memory for a save in the background."""
+        by_kind = self.optimizer.tensors().values()
+        size = sum(rows.nbytes for tensors in by_kind for rows in tensors.values())
+        return has_room_for_copy(size, self._dims)
+
     def save(self, folder: Path, version: int, in_background: bool = False) -> Future[Saved] | None:
         """Starts to write this rank's shard of the weights and moments into a checkpoint's folder.
 
@@ -278,7 +285,7 @@ class TrainWorker:
             "has_learnt": self.has_learnt,
             "non_finite": self._non_finite_in_a_row,
         }
-        return save_files(folder, files, state, in_background, self._dims)
+        return save_files(folder, files, state, in_background)
 
     def restore(self, folder: Path, state: dict[str, Any], weights_only: bool = False) -> None:
         """Loads a checkpoint's weights and moments. Call it before the first step."""

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -78,6 +79,8 @@ def test_a_run_moves_from_one_process_to_two_ranks_and_back_and_outlives_a_kill(
     endless = [*LAUNCH, TWO, "steps=100000", "checkpoint.every=4", *repeatable]
     with launch(endless) as run:
         run.wait_for("step 6/")
+        while not Path("runs/tiny/checkpoints/step-4").exists():
+            time.sleep(0.01)
         run.process.kill()
         assert run.survivors(within_s=30) == []
     os.truncate("runs/tiny/checkpoints/step-4/exp_avg-00001.safetensors", 100)

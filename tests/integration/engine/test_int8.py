@@ -44,6 +44,12 @@ def test_every_load_is_quantized_afresh(name):
         assert 1e-3 < new < 0.1 < 0.5 < old
 
 
+def test_the_int8_copy_has_a_head_of_its_own_if_the_stored_one_is_not_tied_after_all(project):
+    options = ["steps=1", "evaluator=none", "filter=none", "engine.quantization=int8"]
+    assert train(*options, "model.config_overrides.tie_word_embeddings=true") == 0
+    assert lines("metrics.jsonl")[0]["mismatch/abs_mean"] < 0.05
+
+
 def test_a_run_keeps_its_int8_copy_up_to_date_and_a_resume_must_keep_it(project, capsys):
     options = ["schedule=synchronous", "trainer.lr=0.03", "evaluator=none", "filter=none"]
     assert train(*options, "engine.quantization=int8") == 0

@@ -11,6 +11,7 @@ from huggingface_hub.utils import _http
 from launcher import LAUNCH, actor_logs, checked_steps, launch
 from mock_hub import mock_hub
 from project import CONFIG, train, weights
+from safetensors.torch import load, save
 from tiny import save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -78,6 +79,19 @@ def test_a_run_keeps_its_commit_when_the_hub_moves_on(hub, model_dir):
     assert is_near("new/hf/final", "newer")
     assert train(*options, "work_dir=chosen", f"model.revision={FIRST}") == 0
     assert is_near("chosen/hf/final", model_dir)
+
+
+def test_a_launch_that_made_no_step_takes_a_mended_upload_with_all_files_of_its_index(hub):
+    whole = hub.repositories["org/tiny"][FIRST]
+    hub.repositories["org/tiny"][FIRST] = whole | {"model.safetensors": b"cut"}
+    assert train(*QUICK) == 2
+    tensors = load(whole.pop("model.safetensors"))
+    index = {name: "head.safetensors" if "head" in name else "rest.safetensors" for name in tensors}
+    for file in set(index.values()):
+        whole[file] = save({name: tensors[name] for name in index if index[name] == file})
+    listing = json.dumps({"metadata": {}, "weight_map": index}).encode()
+    hub.repositories["org/tiny"][SECOND] = whole | {"model.safetensors.index.json": listing}
+    assert train(*QUICK) == 0
 
 
 @pytest.mark.parametrize("refused", ["/revision/", "/tree/"])

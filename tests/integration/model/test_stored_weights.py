@@ -91,7 +91,7 @@ def test_a_missing_expert_or_file_and_a_cut_file_are_refused(tmp_path):
 def test_a_pickled_model_loads_only_whole(tmp_path):
     torch.save(load_file(saved(tmp_path) / "model.safetensors"), tmp_path / "pytorch_model.bin")
     assert source(tmp_path).stored_weights()
-    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors").rename(tmp_path / "consolidated.safetensors")
     assert source(tmp_path).stored_weights() is None
     assert source(tmp_path).load_weights(CPU).lm_head.weight.equal(make_model().lm_head.weight)
 
