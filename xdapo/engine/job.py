@@ -1,7 +1,10 @@
 """A request while an engine works on it, and the rules that end a response."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from itertools import groupby
 
 import numpy as np
 
@@ -9,6 +12,64 @@ from xdapo.engine.protocol import Request
 from xdapo.types import FinishReason, Generation, Ids, Routes
 
 Detokenize = Callable[[list[int]], str]  # the tokenizer's: from token ids to text
+
+_MAX_CHARACTER_BYTES = 4
+
+
+class _StopStrings:
+    """Watches one response for its stop strings.
+
+    Decoding takes tens of microseconds, so the last tokens are decoded only when their own texts,
+    which are cached, could join up to a stop string.
+    """
+
+    def __init__(self, stops: tuple[str, ...], earlier: list[int], detokenize: Detokenize) -> None:
+        self._stops = stops
+        self._detokenize = detokenize
+        self._window = 1 + max(len(stop.encode()) for stop in stops)  # a token has a byte or more
+        self._token_text = _token_texts(detokenize)
+        self._search = _possible_stops(stops).search
+        self._text = "".join(map(self._token_text, earlier[-self._window :]))
+
+    def is_completed(self, response: Ids, new_ids: list[int]) -> bool:
+        """Returns whether the last of `new_ids` completes a stop string. Call it for each token."""
+        self._text = self._text[-self._window :] + self._token_text(new_ids[-1])
+        if not self._search(self._text):
+            return False
+        # SentencePiece garbles a whole run of byte tokens if it starts inside a character.
+        for size in range(self._window, self._window + _MAX_CHARACTER_BYTES):
+            tail = (response[-size:].tolist() + new_ids[-size:])[-size:]
+            after = self._detokenize(tail)
+            if not after.startswith("\ufffd"):
+                break
+        before = self._detokenize(tail[:-1])
+        return any(after.count(stop) > before.count(stop) for stop in self._stops)
+
+
+@lru_cache(maxsize=4)
+def _token_texts(detokenize: Detokenize) -> Callable[[int], str]:
+    """Returns a cached function that gives the text which a token adds to a response."""
+
+    @cache
+    def token_text(token: int) -> str:
+        # It is decoded after itself, since SentencePiece drops the first token's leading space.
+        return detokenize([token, token])[len(detokenize([token])) :]
+
+    return token_text
+
+
+@lru_cache(maxsize=256)
+def _possible_stops(stops: tuple[str, ...]) -> re.Pattern[str]:
+    """Returns a pattern that finds the stop strings in the joined texts of single tokens.
+
+    There a character that is split between tokens shows as several of U+FFFD.
+    """
+
+    def pattern(stop: str) -> str:
+        runs = ("".join(run) for _, run in groupby(stop, str.isascii))
+        return "".join(re.escape(run) if run.isascii() else f"[{run}\ufffd]+" for run in runs)
+
+    return re.compile("|".join(map(pattern, stops)))
 
 
 @dataclass(eq=False)
@@ -23,6 +84,7 @@ class Job:
     row: int = -1  # in the embedded engine's runner
     is_preempted: bool = False  # it gave up its row, and waits to be prefilled again
     num_recomputed: int = 0  # how many of `ids` its last prefill read
+    _stop_strings: _StopStrings | None = field(default=None, init=False, repr=False)
 
     @property
     def position(self) -> int:
@@ -42,12 +104,18 @@ class Job:
     def append(self, token: int, logprob: float, detokenize: Detokenize) -> None:
         """Adds a sampled token, and sets `finish` if the response ends with it."""
         sampling = self.request.sampling
-        may_stop = self.position >= sampling.min_tokens
+        if sampling.stop_strings and not self._stop_strings:
+            earlier = self.request.response.tolist() + self.ids
+            self._stop_strings = _StopStrings(sampling.stop_strings, earlier, detokenize)
         self.ids.append(token)
         self.logprobs.append(logprob)
-        if may_stop and (token in sampling.stop_ids or self._ends_stop_string(detokenize)):
+        position = self.position
+        ends_string = self._stop_strings and self._stop_strings.is_completed(
+            self.request.response, self.ids
+        )
+        if (ends_string or token in sampling.stop_ids) and position > sampling.min_tokens:
             self.finish = FinishReason.STOP
-        elif self.position >= sampling.max_tokens:
+        elif position >= sampling.max_tokens:
             self.finish = FinishReason.LENGTH
 
     def generation(self, version: int, error: str | None = None) -> Generation:
@@ -58,13 +126,3 @@ class Job:
             # The model has not read the last token, so that one has no experts yet.
             routes = np.concatenate(self.routes)[: self.length - 1 - self.request.routes_from]
         return Generation(ids, logprobs, version, self.finish, error, routes)
-
-    def _ends_stop_string(self, detokenize: Detokenize) -> bool:
-        """Returns whether the last token completes a stop string."""
-        stops = self.request.sampling.stop_strings
-        if not stops:
-            return False
-        window = 1 + max(len(stop.encode()) for stop in stops)  # a token holds at least one byte
-        tail = (self.request.response[-window:].tolist() + self.ids[-window:])[-window:]
-        before, after = detokenize(tail[:-1]), detokenize(tail)
-        return any(after.count(stop) > before.count(stop) for stop in stops)
