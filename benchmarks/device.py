@@ -181,7 +181,9 @@ def generate_with_transformers(model, shape, lengths, turn):
 def serve_vllm(shape, folder):
     """Times a turn for each line of its input."""
     model, length = c.Model(path=folder), sum(SHAPES[shape][2:])
-    config = c.VLLM(max_requests=GROUPS * SIBLINGS, memory_fraction=0.3)
+    config = c.VLLM(
+        max_requests=GROUPS * SIBLINGS, memory_fraction=0.3, args={"load_format": "auto"}
+    )
     setup = EngineSetup(model, config, DTYPE, ON_GPU, False, length, has_temperature=False)
     scheduler = VllmBackend(setup, find_model(model), "127.0.0.1").scheduler
     for line in sys.stdin:

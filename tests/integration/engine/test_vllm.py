@@ -14,14 +14,13 @@ from generation import request
 from launcher import LAUNCH, actor_logs, checked_steps, launch, outside_addresses, traced
 from paths import HELPERS
 from project import AGENT, CONFIG, judge_with, lines
-from tiny import EOS, make_model, make_tokenizer, save_model
+from tiny import EOS, VOCABULARY, make_model, make_tokenizer, save_model
 from vllm_engine import LONG_PROMPT, ON_GPU, SHAPE, TEMPERATURE, gap, load, own_engine, run
 
 from xdapo import config as c
 from xdapo.engine.backend import EngineSetup
 from xdapo.engine.job import Job
-from xdapo.engine.vllm.backend import VllmBackend
-from xdapo.engine.vllm.worker import _tied_heads
+from xdapo.engine.vllm.backend import VllmBackend, engine_arguments, graph_sizes
 from xdapo.model.checksum import checksum
 from xdapo.model.description import describe_model
 from xdapo.model.source import find_model
@@ -45,17 +44,37 @@ def model_dir(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def engine(model_dir):
-    model = c.Model(path=model_dir)
+def engine(model_dir, tmp_path_factory):
+    """Started from a folder with no weight files."""
+    folder = tmp_path_factory.mktemp("weightless") / "model"
+    shutil.copytree(model_dir, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    model = c.Model(path=folder)
     config = c.VLLM(max_requests=4, memory_fraction=0.2, args={"max_num_batched_tokens": 400})
     setup = EngineSetup(model, config, torch.float32, ON_GPU, True, 320, has_temperature=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        yield VllmBackend(setup, find_model(model), "127.0.0.1")
+        yield VllmBackend(setup, find_model(model, needs_weights=False), "127.0.0.1")
+
+
+def test_an_engine_needs_no_weight_file_and_a_load_leaves_nothing_random(engine):
+    assert not list(Path(engine._engine.model_config.model).glob("*.safetensors"))
+    load(engine, model := make_model(**SHAPE))
+    assert gap(model, run(engine)) < 1e-3
+    assert attention_scales(engine) == {1.0}
+
+
+def attention_scales(engine):
+    """The trainer does not send these, and only a GPU's kernels read them."""
+    modules = engine._engine.apply_model(lambda m: list(m.modules()))[0]
+    names = [f"_{part}_scale{form}" for part in "qkv" for form in ("", "_float")]
+    layers = [module for module in modules if hasattr(module, "_k_scale")]
+    return {float(getattr(layer, name)) for layer in layers for name in names}
 
 
 @pytest.mark.parametrize("sleeps", [False, True])
 def test_after_a_load_no_old_weight_or_cache_is_left(engine, sleeps):
+    from xdapo.engine.vllm.worker import _tied_heads  # it imports vLLM
+
     assert list(_tied_heads(engine._engine.apply_model(lambda m: m)[0])) == [
         "model.embed_tokens.weight"
     ]
@@ -73,13 +92,28 @@ def test_after_a_load_no_old_weight_or_cache_is_left(engine, sleeps):
 def test_an_interrupted_response_goes_on_within_its_limit(engine, first_part):
     load(engine, model := make_model(**SHAPE))
     first = run(engine, steps=first_part)
-    rest = run(engine, response=[*first.ids[:-1], 287])  # an id that the tokenizer lacks
+    rest = run(engine, response=first.ids)
     assert (first.finish, rest.finish, len(rest.ids)) == (
         None,
         FinishReason.LENGTH,
         12 - first_part,
     )
     assert max(gap(model, first), gap(model, rest)) < 1e-3
+
+
+def test_a_response_goes_on_from_ids_in_the_padded_part_of_the_vocabulary(engine):
+    load(engine, model := make_model(**SHAPE))
+    tokenizer = make_tokenizer()
+    response = [len(tokenizer), *tokenizer.encode("<"), VOCABULARY - 1]
+    free = run(engine, response=response, max_tokens=40)
+    assert (free.finish, len(free.ids)) == (FinishReason.LENGTH, 37)
+    assert gap(model, free) < 1e-3
+    # They have no text, so a stop string may span them.
+    known = [token for token in free.ids[:8] if token < len(tokenizer)]
+    stop = "<" + tokenizer.decode(known[:1])
+    stopped = run(engine, response=response, max_tokens=40, stop_strings=(stop, "never met"))
+    assert stopped.finish is FinishReason.STOP
+    assert stopped.ids == free.ids[: free.ids.index(known[0]) + 1]
 
 
 def test_prompts_that_do_not_fit_in_one_step_are_all_served(engine):
@@ -90,9 +124,11 @@ def test_prompts_that_do_not_fit_in_one_step_are_all_served(engine):
     while not all(job.finish for job in jobs):
         engine.scheduler.step([])
     assert max(gap(model, job) for job in jobs) < 1e-3
+    assert engine._engine.get_num_unfinished_requests() == 0  # its front end has let them go
 
 
 def test_seeds_stop_ids_stop_strings_and_min_tokens_hold(engine):
+    load(engine, make_model(**SHAPE))
     free = run(engine, seed=5).ids
     assert free == run(engine, seed=5).ids != run(engine, seed=6).ids
     stopped = run(engine, seed=5, stop_ids=frozenset({EOS, free[4]}))
@@ -108,6 +144,43 @@ def test_a_weight_that_vllm_does_not_get_is_an_error(engine):
     with pytest.raises(RuntimeError, match=r"no value for 1 weights, as model\.norm\.weight"):
         load(engine, model, without="model.norm.weight")
     load(engine, model)
+
+
+@pytest.mark.parametrize(
+    ("max_requests", "args", "largest", "count"),
+    [
+        (256, {}, 512, 51),
+        (2048, {}, 2048, 67),
+        (1000, {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}, 1000, 59),
+        (2048, {"max_num_batched_tokens": 2048}, 2048, 67),
+        (2048, {"cudagraph_capture_sizes": [1, 64]}, 64, 2),
+        (2048, {"max_cudagraph_capture_size": 16}, 16, 5),
+        (2048, {"compilation_config": {"cudagraph_capture_sizes": [1, 64]}}, 64, 2),
+        (2048, {"compilation_config": {"max_cudagraph_capture_size": 16}}, 16, 5),
+        (2048, {"compilation_config": {"cudagraph_mode": "NONE"}}, 0, 0),
+        (2048, {"performance_mode": "interactivity"}, 512, 76),
+        (2048, {"enforce_eager": True}, 0, 0),
+    ],
+)
+def test_vllms_config_takes_our_graph_sizes_or_the_users(
+    max_requests, args, largest, count, engine, model_dir, monkeypatch
+):
+    from vllm import EngineArgs  # after `engine`, which sets its environment
+    from vllm.platforms import current_platform
+
+    platform = type(current_platform)
+    monkeypatch.setattr(platform, "is_device_capability_family", lambda *_: False)  # no Blackwell
+    if not ON_GPU:  # a CPU's platform turns graphs off
+        monkeypatch.setattr(platform, "support_static_graph_mode", lambda *_: True)
+        monkeypatch.setattr(platform, "check_and_update_config", lambda *_: None)
+    model, config = c.Model(path=model_dir), c.VLLM(max_requests=max_requests, args=args)
+    setup = EngineSetup(model, config, torch.float32, True, False, 320, has_temperature=True)
+    arguments = EngineArgs(**engine_arguments(setup, find_model(model)))
+    compilation = arguments.create_engine_config().compilation_config
+    sizes = compilation.cudagraph_capture_sizes
+    assert (compilation.max_cudagraph_capture_size, len(sizes)) == (largest, count)
+    if not args:
+        assert sizes == graph_sizes(largest)
 
 
 @pytest.mark.skipif(ON_GPU, reason="on GPUs a whole run tests this")
@@ -141,6 +214,7 @@ def test_each_worker_loads_its_own_experts(tmp_path, monkeypatch):
 @pytest.mark.parametrize("quantization", ["int8", "fp8"])
 def test_quantized_logprobs_follow_every_load(quantization, model_dir):
     with own_engine(model_dir, torch.bfloat16, quantization=quantization) as engine:
+        assert attention_scales(engine) == {1.0}  # as when CUDA graphs are captured
         for seed in (1, 2):
             model, old = make_model(seed=seed, **SHAPE), make_model(seed=seed - 1, **SHAPE)
             load(engine, copy.deepcopy(model).bfloat16())
@@ -148,6 +222,7 @@ def test_quantized_logprobs_follow_every_load(quantization, model_dir):
             assert gap(model, job) < 1.5 < 3 < gap(old, job)
         held = engine._engine.apply_model(lambda m: [name for name, _ in m.named_parameters()])[0]
         assert sum(name.endswith("weight_scale") for name in held) == 8
+        assert attention_scales(engine) == {1.0}
 
 
 @pytest.mark.parametrize("check", ["routes", "recurrent"])
@@ -242,13 +317,16 @@ def test_the_official_client_trains_through_vllm(project):
     assert {sample["turns"] for sample in trained} == {4}
 
 
-def test_vllm_reads_an_export_as_the_model_that_was_trained(model_dir, tmp_path):
+def test_with_engine_args_vllm_reads_an_export_as_it_was_trained_and_keeps_statistics(
+    model_dir, tmp_path
+):
     rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e6}
     source = find_model(c.Model(path=model_dir, config_overrides={"rope_parameters": rope}))
     export_base(describe_model(source, [20], torch.float32), None, 0, tmp_path)
-    with own_engine(tmp_path) as engine:  # no weights are sent, so it has the files' own
+    with own_engine(tmp_path, args={"load_format": "auto", "disable_log_stats": False}) as engine:
         job = run(engine, prompt=LONG_PROMPT)
-        model_config = engine._engine.model_config
+        model_config, metrics = engine._engine.model_config, engine._engine.get_metrics()
+    assert [m.value for m in metrics if m.name == "vllm:generation_tokens"] == [len(job.ids)]
     assert (
         gap(make_model(**SHAPE, rope_parameters=rope), job) < 1e-3 < gap(make_model(**SHAPE), job)
     )

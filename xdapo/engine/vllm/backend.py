@@ -4,7 +4,6 @@ import importlib
 import itertools
 import os
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,12 +21,44 @@ _DRAIN_STEPS = 4  # more than vLLM keeps in flight
 # The tokens of one forward pass, which prefills share with decoding.
 _GPU_STEP_TOKENS, _CPU_STEP_TOKENS = 16384, 2048
 _CPU_CACHE_BYTES = 1 << 30
+_VLLM_LARGEST_GRAPH = 512  # requests, on most GPUs
+_GRAPHS_PER_DOUBLING = 8  # beyond that, so that padding adds at most an eighth to a batch
+# The trainer sends no draft model, and the dummy loader refuses the options of other loaders.
+_ARGS_THAT_NEED_FILES = (
+    "speculative_config",
+    "spec_method",
+    "spec_model",
+    "model_loader_extra_config",
+)
 
 
 def step_tokens(config: VLLM, max_length: int, on_gpu: bool) -> int:
     """Returns the most tokens of one forward pass, unless `engine.args` sets that."""
     default = _GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS
     return max(default, config.max_requests, max_length)
+
+
+def graph_sizes(max_requests: int) -> list[int]:
+    """Returns the batch sizes to capture CUDA graphs for: vLLM's own, then sparser ones."""
+    sizes = [1, 2, 4, *range(8, 256, 8), *range(256, _VLLM_LARGEST_GRAPH + 1, 16)]
+    while sizes[-1] < max_requests:
+        last = sizes[-1]
+        sizes += [
+            last + last * (n + 1) // _GRAPHS_PER_DOUBLING for n in range(_GRAPHS_PER_DOUBLING)
+        ]
+    return [*(size for size in sizes if size < max_requests), max_requests]
+
+
+def _chooses_graphs(args: dict[str, Any]) -> bool:
+    """Returns whether `engine.args` decides the graphs' sizes. vLLM refuses a second choice."""
+    compilation = args.get("compilation_config")
+    nested = compilation if isinstance(compilation, dict) else getattr(compilation, "__dict__", {})
+    keys = ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
+    return (
+        any(place.get(key) is not None for place in (args, nested) for key in keys)
+        or bool(args.get("enforce_eager"))
+        or args.get("performance_mode") == "interactivity"
+    )
 
 
 def engine_arguments(setup: EngineSetup, model: ModelSource) -> dict[str, Any]:
@@ -42,15 +73,18 @@ def engine_arguments(setup: EngineSetup, model: ModelSource) -> dict[str, Any]:
         defaults["enable_chunked_prefill"] = False
         if model.is_recurrent:  # caching their state needs prefills in parts
             defaults["enable_prefix_caching"] = False
+    elif config.max_requests > _VLLM_LARGEST_GRAPH and not _chooses_graphs(config.args):
+        defaults["cudagraph_capture_sizes"] = graph_sizes(config.max_requests)
     overrides = {key: getattr(model.config, key) for key in setup.model.config_overrides}
     if model.config.get_text_config() is not model.config:  # only its text model is trained
         overrides["architectures"] = [type(model.skeleton()).__name__]
-        defaults["load_format"] = "dummy"  # the files hold more, and the trainer sends the weights
     if config.quantization == "int8":
         overrides["quantization_config"] = int8.VLLM_FORMAT
-        defaults["load_format"] = "dummy"  # the files are not int8: the trainer sends the weights
     if config.quantization == "fp8":
         defaults["quantization"] = "fp8_per_channel"
+    files_differ = "architectures" in overrides or config.quantization == "int8"
+    if files_differ or not any(map(config.args.get, _ARGS_THAT_NEED_FILES)):
+        defaults["load_format"] = "dummy"  # the trainer sends the weights before the engine serves
     return {
         **defaults,
         **config.args,
@@ -91,7 +125,8 @@ def _environment(on_gpu: bool, address: str) -> dict[str, str]:
 class VllmBackend:
     """Implements `EngineBackend` with vLLM. `address` is the IP address that its workers use.
 
-    The methods that it calls by name, through `collective_rpc`, are those of `WeightLoader`.
+    Its weights are random until the first `load`. The methods that it calls by name, through
+    `collective_rpc`, are those of `WeightLoader`.
     """
 
     def __init__(self, setup: EngineSetup, model: ModelSource, address: str) -> None:
@@ -133,49 +168,60 @@ class VllmBackend:
         """Aborts all requests, and runs the batches in flight out, since they hold cache blocks."""
         self.scheduler.clear()
         for _ in range(_DRAIN_STEPS):
-            self._engine.step()
+            self.scheduler.step([])
 
 
 class VllmScheduler:
-    """Implements `Scheduler` by passing jobs to vLLM's `LLMEngine`, which does the batching."""
+    """Implements `Scheduler` by passing jobs to vLLM's `LLMEngine`, which does the batching.
+
+    It reads the tokens straight from the engine's core. The front end would build several objects
+    for each token and keep two of them, and would give no experts before a request's end.
+    """
 
     def __init__(self, engine: Any, detokenize: Detokenize, expert_blocks: dict[int, Any]) -> None:
         self._engine = engine
         self._detokenize = detokenize
         self._sampling_params = importlib.import_module("vllm.sampling_params")
-        self._jobs: dict[str, Job] = {}  # by request id
-        self._expert_blocks = expert_blocks
-        self._route_chunks: WeakKeyDictionary[Job, list[Any]] = WeakKeyDictionary()
+        self._jobs: dict[str, Job] = {}  # by the core's request id
         self._request_ids = map(str, itertools.count())
+        self._expert_layers = np.array(list(expert_blocks))  # vLLM has routes for dense ones too
+        self._experts = max((b.experts.num_experts for b in expert_blocks.values()), default=0)
 
     def step(self, arrivals: list[Job]) -> list[Job]:
         for job in arrivals:
             self._add(job)
-        finished = []
-        for output in self._engine.step():
+        batch, finished = self._engine.engine_core.get_output(), []
+        for output in batch.outputs:
             job = self._jobs[output.request_id]
-            [delta] = output.outputs
-            for token, logprobs in zip(delta.token_ids, delta.logprobs or (), strict=True):
+            for row, token in enumerate(output.new_token_ids):
                 if not job.finish:
-                    job.append(token, logprobs[token].logprob, self._detokenize)
-            self._record_routes(job)
+                    job.append(token, output.new_logprobs.logprobs.item(row, 0), self._detokenize)
+            if output.routed_experts is not None and job.request.routes_from is not None:
+                routes = output.routed_experts.take(self._expert_layers, axis=1)
+                job.routes.append(compact(routes, self._experts))
             if job.finish:
-                finished.append(self._jobs.pop(output.request_id))
-                if not output.finished:  # on a stop string, of which vLLM knows nothing
-                    self._engine.abort_request([output.request_id])
-            elif output.finished:
-                raise RuntimeError(f"vLLM ended a request with {delta.finish_reason!r}")
-        return finished
+                finished.append(output.request_id)
+            elif output.finish_reason is not None:
+                raise RuntimeError(f"vLLM ended a request with {str(output.finish_reason)!r}")
+        if self._engine.log_stats:
+            self._log_stats(batch)
+        if finished:  # the front end holds them still, as does the core after a stop string
+            self._engine.abort_request(finished, internal=True)
+        return [self._jobs.pop(request_id) for request_id in finished]
 
-    def _record_routes(self, job: Job) -> None:
-        """Moves the experts that vLLM has collected to the job, for the layers that have any."""
-        if parts := self._route_chunks.get(job):
-            experts = next(iter(self._expert_blocks.values())).experts.num_experts
-            job.routes += [compact(part[:, list(self._expert_blocks)], experts) for part in parts]
-            parts.clear()
+    def _log_stats(self, batch: Any) -> None:
+        """Steps the front end, which keeps vLLM's statistics, on a batch that has been read."""
+        for output in batch.outputs:
+            output.routed_experts = None  # or it would keep them too
+        core = self._engine.engine_core
+        core.get_output = lambda: batch
+        try:
+            self._engine.step()
+        finally:
+            del core.get_output
 
     def clear(self) -> None:
-        self._engine.abort_request(list(self._jobs))
+        self._engine.abort_request(list(self._jobs), internal=True)
         self._jobs.clear()
 
     def _add(self, job: Job) -> None:
@@ -191,19 +237,9 @@ class VllmScheduler:
             # A resumed response must not draw its first numbers a second time.
             seed=int(uniform(request.seed, job.position) * 2**53),
             logprobs=0,  # the sampled token's alone
+            flat_logprobs=True,  # for `_log_stats`, whose front end keeps them all
             detokenize=False,
             routed_experts_prompt_start=request.routes_from or 0,
-            output_kind=self._sampling_params.RequestOutputKind.DELTA,
         )
-        request_id, ids = (
-            next(self._request_ids),
-            np.concatenate([request.prompt, request.response]),
-        )
-        internal_id = self._engine.add_request(
-            request_id, {"prompt_token_ids": ids.tolist()}, parameters
-        )
-        if request.routes_from is not None:
-            # vLLM's outputs give the experts only at the end, and an aborted request has none.
-            state = self._engine.output_processor.request_states[internal_id]
-            self._route_chunks[job] = state.routed_experts_chunks
-        self._jobs[request_id] = job
+        prompt = {"prompt_token_ids": job.sequence().tolist()}
+        self._jobs[self._engine.add_request(next(self._request_ids), prompt, parameters)] = job

@@ -1,4 +1,7 @@
-"""Runs inside each of vLLM's workers, to load the trainer's weights and to check that it did."""
+"""Runs inside each of vLLM's workers, to load the trainer's weights and to check that it did.
+
+A worker imports this module before it builds its model, and the import adapts vLLM's dummy loader.
+"""
 
 import importlib
 from collections.abc import Iterable, Iterator
@@ -13,7 +16,7 @@ from xdapo.engine.int8 import quantize
 from xdapo.model.backbone import inner_linear_layers
 from xdapo.model.checksum import Checksums, checksum
 from xdapo.model.source import find_model
-from xdapo.model.weights import as_in_checkpoint
+from xdapo.model.weights import as_in_checkpoint, saved_buffers
 
 # Parameters that vLLM computes itself, and the trainer does not send.
 _DERIVED = ("azp_adj", "input_scale", "q_scale", "k_scale", "v_scale", "prob_scale")
@@ -27,7 +30,7 @@ class WeightLoader:
 
     def xdapo_start(self: Any, model: Model, quantization: str | None) -> None:
         """Notes the model's structure, and which weights to quantize. It runs once, at start-up."""
-        self.xdapo_skeleton = skeleton = find_model(model).skeleton()
+        self.xdapo_skeleton = skeleton = find_model(model, needs_weights=False).skeleton()
         layers = inner_linear_layers(skeleton) if quantization == "int8" else {}
         self.xdapo_int8 = {f"{name}.weight" for name in layers}
         if layers and self.device.type == "cpu":
@@ -85,11 +88,31 @@ class WeightLoader:
         return checksums
 
 
+def _keep_constants_in_dummy_loads() -> None:
+    """Makes the dummy loader leave alone the buffers and scales, which may never be sent.
+
+    It would randomize an int8 model's attention scales, which FlashInfer multiplies by. Mending
+    them after the start is too late, since CUDA graphs hold their values.
+    """
+    loaders: Any = importlib.import_module("vllm.model_executor.model_loader.dummy_loader")
+    randomize = loaders.DummyModelLoader.load_weights
+
+    @torch.no_grad()
+    def randomize_weights(self: Any, model: nn.Module, model_config: Any) -> None:
+        derived = [scale for name, scale in model.named_parameters() if name.endswith(_DERIVED)]
+        constants = [*derived, *saved_buffers(model).values()]
+        values = [constant.clone() for constant in constants]
+        randomize(self, model, model_config)
+        for constant, value in zip(constants, values, strict=True):
+            constant.copy_(value)
+
+    loaders.DummyModelLoader.load_weights = randomize_weights
+
+
 def _keep_scales_alive() -> None:
     """Makes the CPU's int8 kernel keep the scales that it points into, or a reload frees them."""
     operations: Any = importlib.import_module("vllm._custom_ops")
-    if not (create := getattr(operations, "create_onednn_scaled_mm", None)):  # as in 0.35
-        return
+    create = operations.create_onednn_scaled_mm
 
     def create_and_keep(weight: Tensor, scales: Tensor, *rest: Any) -> Any:
         kernel = create(weight, scales, *rest)
@@ -103,8 +126,7 @@ def _round_amx_inputs_to_bf16() -> None:
     """Rounds the inputs of the int8 kernel for CPUs with AMX, which takes no fp32."""
     kernels: Any = importlib.import_module("vllm.model_executor.kernels.linear.scaled_mm.cpu")
     kernel = kernels.CPUInt8ScaledMMLinearKernel
-    if not (apply := getattr(kernel, "_apply_weights_sgl", None)):
-        return
+    apply = kernel._apply_weights_sgl
 
     def apply_in_bf16(self: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
         return apply(self, layer, x.bfloat16(), bias).to(x.dtype)
@@ -127,3 +149,6 @@ def _tied_heads(model: nn.Module) -> dict[str, Any]:
         for path, module in model.named_modules()
         if hasattr(module, "shard_indices") and names[module.weight] != f"{path}.weight"
     }
+
+
+_keep_constants_in_dummy_loads()
