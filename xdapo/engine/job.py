@@ -23,6 +23,8 @@ class _StopStrings:
     which are cached, could join up to a stop string.
     """
 
+    __slots__ = ("_detokenize", "_search", "_stops", "_text", "_token_text", "_window")
+
     def __init__(self, stops: tuple[str, ...], earlier: list[int], detokenize: Detokenize) -> None:
         self._stops = stops
         self._detokenize = detokenize
@@ -72,7 +74,23 @@ def _possible_stops(stops: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(pattern, stops)))
 
 
-@dataclass(eq=False)
+class RouteBuffer:
+    """Collects routes that arrive a token at a time, and converts them all in one call.
+
+    It keeps their bytes, since an array for each token would cost microseconds and more memory.
+    """
+
+    def __init__(self, first: Routes, convert: Callable[[Routes], Routes]) -> None:
+        self.data = bytearray(first.tobytes())  # append those of later parts
+        self._row = np.dtype((first.dtype, first.shape[1:]))
+        self._convert = convert
+
+    def routes(self) -> Routes:
+        """Returns the converted routes. They may be a view of `data`, which then cannot grow."""
+        return self._convert(np.frombuffer(self.data, self._row))
+
+
+@dataclass(eq=False, slots=True)
 class Job:
     """Tracks one request inside an engine, with the tokens generated for it so far."""
 
@@ -80,6 +98,7 @@ class Job:
     ids: list[int] = field(default_factory=list)  # the new tokens, after `request.response`
     logprobs: list[float] = field(default_factory=list)
     routes: list[Routes] = field(default_factory=list)  # in parts, from `request.routes_from` on
+    route_buffer: RouteBuffer | None = None  # vLLM's routes, in place of `routes`
     finish: FinishReason | None = None
     row: int = -1  # in the embedded engine's runner
     is_preempted: bool = False  # it gave up its row, and waits to be prefilled again
@@ -94,7 +113,7 @@ class Job:
     @property
     def length(self) -> int:
         """The length of the prompt and the response so far."""
-        return len(self.request.prompt) + self.position
+        return len(self.request.prompt) + len(self.request.response) + len(self.ids)
 
     def sequence(self) -> Ids:
         """Returns the prompt and all of the response so far."""
@@ -103,16 +122,14 @@ class Job:
 
     def append(self, token: int, logprob: float, detokenize: Detokenize) -> None:
         """Adds a sampled token, and sets `finish` if the response ends with it."""
-        sampling = self.request.sampling
+        sampling, response, ids = self.request.sampling, self.request.response, self.ids
         if sampling.stop_strings and not self._stop_strings:
-            earlier = self.request.response.tolist() + self.ids
+            earlier = response.tolist() + ids
             self._stop_strings = _StopStrings(sampling.stop_strings, earlier, detokenize)
-        self.ids.append(token)
+        ids.append(token)
         self.logprobs.append(logprob)
-        position = self.position
-        ends_string = self._stop_strings and self._stop_strings.is_completed(
-            self.request.response, self.ids
-        )
+        position = len(response) + len(ids)
+        ends_string = self._stop_strings and self._stop_strings.is_completed(response, ids)
         if (ends_string or token in sampling.stop_ids) and position > sampling.min_tokens:
             self.finish = FinishReason.STOP
         elif position >= sampling.max_tokens:
@@ -123,6 +140,8 @@ class Job:
         ids, logprobs = np.array(self.ids, np.int32), np.array(self.logprobs, np.float32)
         routes = None
         if self.request.routes_from is not None and self.ids:
+            buffer = self.route_buffer
+            routes = buffer.routes() if buffer else np.concatenate(self.routes)
             # The model has not read the last token, so that one has no experts yet.
-            routes = np.concatenate(self.routes)[: self.length - 1 - self.request.routes_from]
+            routes = routes[: self.length - 1 - self.request.routes_from]
         return Generation(ids, logprobs, version, self.finish, error, routes)

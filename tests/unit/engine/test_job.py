@@ -1,13 +1,15 @@
-"""Stop strings, against a search of the whole decoded response after every token."""
+"""Stop strings, against a search of the whole decoded response after every token, and routes."""
 
 import random
+from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 from generation import request
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from xdapo.engine.job import Job
+from xdapo.engine.job import Job, RouteBuffer
 from xdapo.types import FinishReason
 
 CHARACTERS = "ab. \n<>é答案🙂"  # of one to four bytes
@@ -94,3 +96,13 @@ def test_text_without_a_stop_string_is_decoded_only_once_for_each_distinct_token
     ids = list(b"a b.\n" * 200)
     assert feed(ids, decode, stop_strings=("b ", "\n\n", "é")) == (FinishReason.LENGTH, 1000)
     assert len(calls) <= 2 * len(set(ids))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_buffered_routes_outlive_the_arrays_that_they_came_in(dtype):
+    routes = np.random.default_rng(0).integers(200, size=(5, 3, 2)).astype(dtype)
+    job, batch = Job(replace(request([1, 2, 3]), routes_from=0), ids=[4, 5]), routes.copy()
+    job.route_buffer = RouteBuffer(batch[:3], lambda rows: rows[:, 1:])
+    job.route_buffer.data += batch[3:].tobytes()
+    batch[:] = 0
+    assert np.array_equal(job.generation(0).routes, routes[:4, 1:])

@@ -5,17 +5,16 @@ import itertools
 import os
 from typing import Any
 
-import numpy as np
-
 from xdapo.config import VLLM
 from xdapo.engine import int8
 from xdapo.engine.backend import EngineSetup, WeightSource
-from xdapo.engine.job import Detokenize, Job
+from xdapo.engine.job import Detokenize, Job, RouteBuffer
 from xdapo.engine.sampling import uniform
 from xdapo.errors import InputError
 from xdapo.model.checksum import Checksums
 from xdapo.model.routing import compact, expert_blocks
 from xdapo.model.source import ModelSource
+from xdapo.types import Routes
 
 _DRAIN_STEPS = 4  # more than vLLM keeps in flight
 # The tokens of one forward pass, which prefills share with decoding.
@@ -184,8 +183,9 @@ class VllmScheduler:
         self._sampling_params = importlib.import_module("vllm.sampling_params")
         self._jobs: dict[str, Job] = {}  # by the core's request id
         self._request_ids = map(str, itertools.count())
-        self._expert_layers = np.array(list(expert_blocks))  # vLLM has routes for dense ones too
-        self._experts = max((b.experts.num_experts for b in expert_blocks.values()), default=0)
+        self._expert_layers = list(expert_blocks)
+        experts = max((b.experts.num_experts for b in expert_blocks.values()), default=1)
+        self._route_dtype = compact([], experts).dtype
 
     def step(self, arrivals: list[Job]) -> list[Job]:
         for job in arrivals:
@@ -197,8 +197,10 @@ class VllmScheduler:
                 if not job.finish:
                     job.append(token, output.new_logprobs.logprobs.item(row, 0), self._detokenize)
             if output.routed_experts is not None and job.request.routes_from is not None:
-                routes = output.routed_experts.take(self._expert_layers, axis=1)
-                job.routes.append(compact(routes, self._experts))
+                if job.route_buffer:
+                    job.route_buffer.data += output.routed_experts.tobytes()
+                else:
+                    job.route_buffer = RouteBuffer(output.routed_experts, self._convert_routes)
             if job.finish:
                 finished.append(output.request_id)
             elif output.finish_reason is not None:
@@ -208,6 +210,12 @@ class VllmScheduler:
         if finished:  # the front end holds them still, as does the core after a stop string
             self._engine.abort_request(finished, internal=True)
         return [self._jobs.pop(request_id) for request_id in finished]
+
+    def _convert_routes(self, routes: Routes) -> Routes:
+        """Returns vLLM's routes without the rows that it keeps for dense layers."""
+        if routes.shape[1] > len(self._expert_layers):
+            routes = routes.take(self._expert_layers, axis=1)
+        return routes.astype(self._route_dtype, copy=False)
 
     def _log_stats(self, batch: Any) -> None:
         """Steps the front end, which keeps vLLM's statistics, on a batch that has been read."""
