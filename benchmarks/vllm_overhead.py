@@ -5,9 +5,9 @@
 The real `ServingEngine`, `VllmScheduler`, jobs and cost recorder run on a real `LLMEngine`, whose
 core is replaced by one that replays xdapo's docs in SmolLM2's tokens. Prompts have 200 tokens, and
 routes have Qwen3-30B-A3B's shape. A figure is CPU time in microseconds, from the first request to
-the last result, over the tokens generated. The core's own time is left out. The cases take turns,
-each with nothing cached, and the medians are printed. With `--release`, that checkout's jobs,
-serving loop and scheduler take turns with these.
+the last result, over the tokens generated. The core's own time is left out, as is that of freeing
+its outputs. The cases take turns, each with nothing cached, and the medians are printed. With
+`--release`, that checkout's jobs, serving loop and scheduler take turns with these.
 """
 
 import argparse
@@ -94,6 +94,7 @@ class InstantCore:
             for row, (request_id, left) in enumerate(self.running.items())
         ]
         self.running = {request_id: left for request_id, left in self.running.items() if left}
+        self.outputs = outputs  # so that freeing them counts as the core's time, in its next step
         return EngineCoreOutputs(outputs=outputs)
 
 

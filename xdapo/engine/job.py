@@ -33,11 +33,13 @@ class _StopStrings:
         self._search = _possible_stops(stops).search
         self._text = "".join(map(self._token_text, earlier[-self._window :]))
 
+    def may_end_with(self, token: int) -> bool:
+        """Returns whether this token could complete a stop string. Call it for each token."""
+        self._text = text = self._text[-self._window :] + self._token_text(token)
+        return self._search(text) is not None
+
     def is_completed(self, response: Ids, new_ids: list[int]) -> bool:
-        """Returns whether the last of `new_ids` completes a stop string. Call it for each token."""
-        self._text = self._text[-self._window :] + self._token_text(new_ids[-1])
-        if not self._search(self._text):
-            return False
+        """Returns whether the last of `new_ids` does complete a stop string."""
         # SentencePiece garbles a whole run of byte tokens if it starts inside a character.
         for size in range(self._window, self._window + _MAX_CHARACTER_BYTES):
             tail = (response[-size:].tolist() + new_ids[-size:])[-size:]
@@ -103,7 +105,16 @@ class Job:
     row: int = -1  # in the embedded engine's runner
     is_preempted: bool = False  # it gave up its row, and waits to be prefilled again
     num_recomputed: int = 0  # how many of `ids` its last prefill read
+    # These follow from the request. With thousands of jobs, reading it for each token is slow.
+    _stop_ids: frozenset[int] = field(init=False, repr=False)
+    _max_new_tokens: int = field(init=False, repr=False)
+    _has_stop_strings: bool = field(init=False, repr=False)
     _stop_strings: _StopStrings | None = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        sampling = self.request.sampling
+        self._stop_ids, self._has_stop_strings = sampling.stop_ids, bool(sampling.stop_strings)
+        self._max_new_tokens = sampling.max_tokens - len(self.request.response)
 
     @property
     def position(self) -> int:
@@ -122,17 +133,18 @@ class Job:
 
     def append(self, token: int, logprob: float, detokenize: Detokenize) -> None:
         """Adds a sampled token, and sets `finish` if the response ends with it."""
-        sampling, response, ids = self.request.sampling, self.request.response, self.ids
-        if sampling.stop_strings and not self._stop_strings:
-            earlier = response.tolist() + ids
-            self._stop_strings = _StopStrings(sampling.stop_strings, earlier, detokenize)
+        request, ids, strings = self.request, self.ids, self._stop_strings
+        if self._has_stop_strings and not strings:
+            stops, earlier = request.sampling.stop_strings, request.response.tolist() + ids
+            strings = self._stop_strings = _StopStrings(stops, earlier, detokenize)
         ids.append(token)
         self.logprobs.append(logprob)
-        position = len(response) + len(ids)
-        ends_string = self._stop_strings and self._stop_strings.is_completed(response, ids)
-        if (ends_string or token in sampling.stop_ids) and position > sampling.min_tokens:
+        is_stop = (
+            strings and strings.may_end_with(token) and strings.is_completed(request.response, ids)
+        ) or token in self._stop_ids
+        if is_stop and self.position > request.sampling.min_tokens:
             self.finish = FinishReason.STOP
-        elif position >= sampling.max_tokens:
+        elif len(ids) >= self._max_new_tokens:
             self.finish = FinishReason.LENGTH
 
     def generation(self, version: int, error: str | None = None) -> Generation:

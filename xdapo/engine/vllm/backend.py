@@ -196,11 +196,11 @@ class VllmScheduler:
             for row, token in enumerate(output.new_token_ids):
                 if not job.finish:
                     job.append(token, output.new_logprobs.logprobs.item(row, 0), self._detokenize)
-            if output.routed_experts is not None and job.request.routes_from is not None:
+            if (routes := output.routed_experts) is not None:
                 if job.route_buffer:
-                    job.route_buffer.data += output.routed_experts.tobytes()
-                else:
-                    job.route_buffer = RouteBuffer(output.routed_experts, self._convert_routes)
+                    job.route_buffer.data += routes.tobytes()
+                elif job.request.routes_from is not None:
+                    job.route_buffer = RouteBuffer(routes, self._convert_routes)
             if job.finish:
                 finished.append(output.request_id)
             elif output.finish_reason is not None:
