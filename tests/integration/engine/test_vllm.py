@@ -12,7 +12,7 @@ import pytest
 import torch
 from generation import request
 from launcher import LAUNCH, actor_logs, checked_steps, launch, outside_addresses, traced
-from paths import HELPERS
+from paths import HELPERS, ROOT
 from project import AGENT, CONFIG, judge_with, lines
 from tiny import EOS, VOCABULARY, make_model, make_tokenizer, save_model
 from vllm_engine import LONG_PROMPT, ON_GPU, SHAPE, TEMPERATURE, gap, load, own_engine, run
@@ -230,7 +230,7 @@ def test_routes_and_recurrent_layers_are_right_after_each_load(check, tmp_path):
     if check == "recurrent" and not (ON_GPU or torch.cpu._is_avx512_bf16_supported()):
         pytest.skip("vLLM's CPU kernel for recurrent layers needs AVX-512 with bf16")
     extras, tests = Path(sys.prefix, "extras"), HELPERS
-    paths = [tests] if ON_GPU else [tests, tests / "vllm_extras", extras]
+    paths = [ROOT, tests] if ON_GPU else [ROOT, tests, tests / "vllm_extras", extras]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     if check == "routes" and not ON_GPU:
         environment |= {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"}
@@ -246,7 +246,6 @@ def _pairs(weights, *_):
 @pytest.mark.parametrize(
     ("experts", "overrides"),
     [
-        (None, ["sampler.temperature=0.7"]),
         (None, [TWO, "schedule=disaggregated", "sampler.top_p=0.9", "checkpoint.every=2"]),
         (None, [TWO, "engine.tensor_parallel=2"]),
         pytest.param(
@@ -254,13 +253,12 @@ def _pairs(weights, *_):
             [TWO, "engine.tensor_parallel=2", "engine.expert_parallel=2"],
             marks=pytest.mark.gpu(2),
         ),
-        ("mixtral", []),
+        ("mixtral", ["sampler.temperature=0.7"]),
         ("glm4_moe", []),
         (None, ["model.lora.rank=4", "trainer.lr=0.03", "loss.kl_coef=0.1"]),
         (None, ["engine.quantization=int8"]),
     ],
     ids=[
-        "one_device",
         "disaggregated",
         "tensor_parallel",
         "expert_parallel",
