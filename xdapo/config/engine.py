@@ -99,7 +99,8 @@ class VLLM(EngineSection):
     That needs GPUs."""
 
     args: dict[str, Any] = {}
-    """More of vLLM's engine arguments. Those that follow from other fields are refused."""
+    """More of vLLM's engine arguments, which win over xdapo's defaults
+    (docs/vllm.md#engine-arguments). Those that follow from other fields are refused."""
 
     @property
     def reports_tempered_uncut_logprobs(self) -> bool:
