@@ -247,13 +247,13 @@ def _pairs(weights, *_):
     ("experts", "overrides"),
     [
         (None, [TWO, "schedule=disaggregated", "sampler.top_p=0.9", "checkpoint.every=2"]),
-        (None, [TWO, "engine.tensor_parallel=2"]),
+        (None, [TWO, "engine.tensor_parallel=2", "sampler.temperature=0.7"]),
         pytest.param(
             "qwen3_moe",
             [TWO, "engine.tensor_parallel=2", "engine.expert_parallel=2"],
             marks=pytest.mark.gpu(2),
         ),
-        ("mixtral", ["sampler.temperature=0.7"]),
+        ("mixtral", []),
         ("glm4_moe", []),
         (None, ["model.lora.rank=4", "trainer.lr=0.03", "loss.kl_coef=0.1"]),
         (None, ["engine.quantization=int8"]),
