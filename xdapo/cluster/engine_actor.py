@@ -33,7 +33,7 @@ class EngineActor(BaseActor):
         self._has_results = asyncio.Event()
 
     def _build(self, setup: EngineSetup) -> EngineBackend:
-        source = find_model(setup.model)
+        source = find_model(setup.model, needs_weights=False)
         if isinstance(setup.config, VLLM):
             return VllmBackend(setup, source, self.address)
         return EmbeddedBackend(

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 from launcher import LAUNCH, actor_logs, checked_steps, launch
@@ -15,7 +16,11 @@ from safetensors.torch import load, save
 from tiny import save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from xdapo import config as c
 from xdapo.cli import run_command
+from xdapo.engine.backend import EngineSetup
+from xdapo.engine.vllm.backend import engine_arguments
+from xdapo.model.source import find_model
 from xdapo.utils import hub as hub_calls
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -56,6 +61,14 @@ def test_four_ranks_and_their_engines_make_the_requests_of_one_process(hub):
         assert run.finish() == 0, run.output + actor_logs()
     assert sorted(hub.requests) == sorted(alone) != []
     assert len(checked_steps()) == 1
+
+
+def test_vllm_is_given_the_commits_folder_and_needs_no_weights_there(hub):
+    model = c.Model(path="org/tiny", revision=FIRST)
+    setup = EngineSetup(model, c.VLLM(), torch.float32, False, False, 64, False)
+    arguments = engine_arguments(setup, find_model(model))
+    assert Path(arguments["model"], "config.json").is_file() and FIRST in arguments["model"]
+    assert arguments["load_format"] == "dummy" and "model.safetensors" not in hub.fetched
 
 
 def test_a_run_keeps_its_commit_when_the_hub_moves_on(hub, model_dir):

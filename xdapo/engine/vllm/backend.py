@@ -87,7 +87,7 @@ def engine_arguments(setup: EngineSetup, model: ModelSource) -> dict[str, Any]:
     return {
         **defaults,
         **config.args,
-        "model": model.path,
+        "model": str(model.folder),  # a name would have each of its processes ask the hub
         "trust_remote_code": model.trust_remote_code,
         "hf_overrides": overrides,
         "enable_return_routed_experts": setup.records_routes,
@@ -131,8 +131,11 @@ class VllmBackend:
     def __init__(self, setup: EngineSetup, model: ModelSource, address: str) -> None:
         os.environ.update(_environment(setup.on_gpu, address))
         vllm = importlib.import_module("vllm")  # only now, since it reads its environment on import
+        settings = engine_arguments(setup, model)
+        if settings.get("load_format") != "dummy":
+            model.fetch_weights()
         try:
-            arguments = vllm.EngineArgs(**engine_arguments(setup, model))
+            arguments = vllm.EngineArgs(**settings)
         except TypeError as error:
             raise InputError(f"engine.args: {error}") from None
         self._engine = vllm.LLMEngine.from_engine_args(arguments)
