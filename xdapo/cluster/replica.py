@@ -36,6 +36,7 @@ class Replica:
         self.channels = channels  # by device
         self.failure: asyncio.Future[XdapoError] = asyncio.Future()
         self.is_serving = False  # it holds the current weights, and they are checked
+        self.has_weights = False  # of any version
         self._timeout_s = stall_s + _MARGIN_S
         self._on_results = on_results
         self._results: dict[int, asyncio.Future[Generation]] = {}

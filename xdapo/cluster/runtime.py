@@ -35,6 +35,7 @@ from xdapo.model.source import ModelSource, absolute_if_local
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.types import Metrics
 from xdapo.utils.tasks import cancel_all
+from xdapo.utils.threads import in_own_thread
 
 _MAX_FAILURES = 3  # of one engine, in a row: a whole step with none resets the count
 
@@ -57,6 +58,7 @@ class RayRuntime:
         self._logs = logs.absolute()
         self._shared_paths = [self._logs]  # every node must see them
         self._model_config = experiment.model.replace(**self._share(spec.model))
+        self._rank_0_config = self._model_config
         sections = {
             name: getattr(experiment, name).replace(**self._share(model))
             for name, model in spec.frozen_models.items()
@@ -81,7 +83,16 @@ class RayRuntime:
             self._shared_paths.append(Path(path).absolute())
         return {"path": absolute_if_local(path), "revision": model.commit}
 
+    def _untie_head(self) -> None:
+        """Has the actors build the model as it is once loaded, with a head of its own."""
+        overrides = self._model_config.config_overrides | {"tie_word_embeddings": False}
+        self._model_config = self._model_config.replace(config_overrides=overrides)
+        if self._spec.model.is_read_in_parts:  # otherwise loading it whole unties the head
+            self._rank_0_config = self._model_config
+
     async def start(self) -> None:
+        if await in_own_thread(self._spec.model.unties_head):
+            self._untie_head()
         resources = self._experiment.resources
         self._logs.mkdir(parents=True, exist_ok=True)
         self._reservation = await reserve(
@@ -122,7 +133,7 @@ class RayRuntime:
             actors.append(self._start_actor(TrainerActor, f"rank {rank}", rank, range(per_node)))
             setups.append(
                 RankSetup(
-                    model=self._model_config,
+                    model=self._model_config if rank else self._rank_0_config,
                     trainer=experiment.trainer,
                     loss=experiment.loss,
                     terms=self._terms,

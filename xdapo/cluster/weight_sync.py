@@ -50,11 +50,14 @@ async def _transfer(
         if causes := [failures[c.name] for c in replica.channels.values() if c.name in failures]:
             await asyncio.wait([replica.failure], timeout=1)  # prefer the engine's own error
             replica.retire(replica.actor.error(f"did not take its weights: {causes[0]}"))
-    await asyncio.wait(receiving.values(), timeout=spec.experiment.engine.stall_s)
+    timeout_s = spec.experiment.engine.stall_s
+    if not all(replica.has_weights for replica in replicas):  # its start-up checks come only now
+        timeout_s = max(timeout_s, spec.experiment.resources.collective_timeout_s)
+    await asyncio.wait(receiving.values(), timeout=timeout_s)
     for replica, task in receiving.items():
         if not task.done():
             replica.retire(replica.actor.error("stalled while loading its weights"))
-        by_worker = await task
+        by_worker, replica.has_weights = await task, True
         for held in by_worker or []:  # None if the engine has failed
             _check_checksums(replica.actor.name, sent, held)
 

@@ -60,7 +60,8 @@ def fetch_weights(name: str, folder: Path, own_file: str | None) -> None:
     `own_file` is the file or index that the model's config names for them, if it names one.
     """
     choices = [own_file] if own_file else _WEIGHTS
-    if any(not _missing(folder, file) for file in choices):
+    cached = next((file for file in choices if (folder / file).is_file()), None)  # loading takes it
+    if cached and not _missing(folder, cached):
         return
     log.info("downloading the weights of %s to %s", name, folder)
     try:

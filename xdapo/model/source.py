@@ -31,7 +31,7 @@ from xdapo.errors import InputError
 from xdapo.model.hub import Commits, fetch_small_files, fetch_weights, pin_name
 from xdapo.model.lora import ADAPTER, add_adapters, require_peft, with_adapter_merged
 from xdapo.model.stored_weights import StoredWeights, weight_files
-from xdapo.model.weights import assign
+from xdapo.model.weights import assign, is_head_tied
 from xdapo.types import Ids
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
@@ -139,6 +139,14 @@ class ModelSource:
         """Returns a reader of single weights, or None if the model loads only whole."""
         folder = self.fetch_weights()
         return StoredWeights(folder, self.skeleton()) if self.is_read_in_parts else None
+
+    def unties_head(self) -> bool:
+        """Returns whether the files, or the adapter, hold a head that the config wrongly ties."""
+        if not is_head_tied(self.skeleton()):
+            return False
+        if stored := self.stored_weights():
+            return stored.breaks_a_tie()
+        return not is_head_tied(self.load_weights(torch.device("cpu"), torch.bfloat16))
 
     def load_for_training(
         self, device: torch.device, dtype: torch.dtype, lora: LoRA | None, seed: int

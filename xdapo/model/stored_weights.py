@@ -99,9 +99,17 @@ class StoredWeights:
             if not torch.equal(tensor, self._read(other, rows).to(tensor.dtype)):
                 raise self._error(
                     f"its config ties {other} to {first}, but they differ. Set "
-                    "model.config_overrides.tie_word_embeddings=false"
+                    "tie_word_embeddings to false in its config.json"
                 )
         return tensor
+
+    def breaks_a_tie(self) -> bool:
+        """Returns whether weights that the model's config ties are stored with different values."""
+        return any(
+            not torch.equal(self._read(first, _ALL).float(), self._read(other, _ALL).float())
+            for first, *tied in self._sources.values()
+            for other in tied
+        )
 
     def _read(self, name: str, rows: slice) -> Tensor:
         recipe, shape = self._recipes[name], self._shapes[name]

@@ -24,6 +24,11 @@ def named_weights(model: nn.Module) -> dict[str, Tensor]:
     return own | saved_buffers(model)
 
 
+def is_head_tied(model: "PreTrainedModel") -> bool:
+    """Returns whether the head and the embeddings are one tensor."""
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
 def plain_name(name: str) -> str:
     """Returns the name that a weight had before its layer got an adapter."""
     return name.replace(".base_layer.", ".")

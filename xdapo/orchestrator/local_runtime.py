@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from xdapo.engine.embedded.backend import EmbeddedBackend
 from xdapo.engine.serving import ServingEngine
 from xdapo.engine.step_costs import fitted_costs
+from xdapo.model.weights import is_head_tied
 from xdapo.resources.spec import RuntimeSpec
 from xdapo.trainer.local import LocalTrainer
 from xdapo.types import Metrics
@@ -23,8 +24,7 @@ _DRAIN_S = 5.0  # how long `close` waits for a computation that is still running
 
 def _unloaded_twin(spec: RuntimeSpec, model: PreTrainedModel) -> PreTrainedModel:
     twin = spec.model.without_weights(spec.hardware.device, spec.hardware.dtype)
-    # Transformers unties a head whose stored weights differ, whatever the config says.
-    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+    if not is_head_tied(model):  # loading may untie it, whatever the config says
         head = twin.get_output_embeddings()
         head.weight = nn.Parameter(torch.empty_like(head.weight))
     return twin

@@ -210,6 +210,7 @@ def test_two_ranks_train_adapters_with_replay_and_a_users_loss_as_one_process_do
 def test_two_ranks_distil_what_one_process_does():
     options = [f"teacher.path={save_teacher('teacher')}", "judger=none", "overlong=none"]
     options += ["schedule=synchronous", "evaluator=none", "steps=2", "trainer.lr=5e-4"]
+    options.append("model.config_overrides.tie_word_embeddings=true")  # loading unties it again
     assert train(*options, "work_dir=alone") == 0
     with launch([*LAUNCH, TWO, *options]) as run:
         assert run.finish() == 0, run.output + actor_logs()

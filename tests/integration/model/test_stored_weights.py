@@ -65,7 +65,7 @@ def test_a_text_model_is_read_from_inside_a_multimodal_one(tmp_path):
     [
         (lambda t: t.pop("model.norm.weight"), "lacks 1 weights, such as model.norm.weight"),
         (lambda t: t.update({"model.norm.weight": torch.ones(5)}), r"has the shape \(5,\)"),
-        (lambda t: t.update({"lm_head.weight": torch.ones(288, 32)}), "tie_word_embeddings=false"),
+        (lambda t: t.update({"lm_head.weight": torch.ones(288, 32)}), "but they differ"),
     ],
 )
 def test_files_that_do_not_fit_the_config_are_refused(change, cause, tmp_path):
@@ -94,6 +94,17 @@ def test_a_pickled_model_loads_only_whole(tmp_path):
     (tmp_path / "model.safetensors").rename(tmp_path / "consolidated.safetensors")
     assert source(tmp_path).stored_weights() is None
     assert source(tmp_path).load_weights(CPU).lm_head.weight.equal(make_model().lm_head.weight)
+
+
+@pytest.mark.parametrize("is_pickled", [False, True])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_stored_head_is_untied_only_if_it_differs(shift, is_pickled, tmp_path):
+    head = make_model().lm_head.weight.detach() + shift
+    edit_weights(saved(tmp_path), lambda tensors: tensors.update({"lm_head.weight": head}))
+    if is_pickled:
+        torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+        (tmp_path / "model.safetensors").unlink()
+    assert source(tmp_path).unties_head() == bool(shift)
 
 
 def test_adapters_start_the_same_on_a_base_that_is_not_loaded(tmp_path):
