@@ -23,20 +23,28 @@ class _StopStrings:
     which are cached, could join up to a stop string.
     """
 
-    __slots__ = ("_detokenize", "_search", "_stops", "_text", "_token_text", "_window")
+    __slots__ = ("_detokenize", "_inert", "_patterns", "_stops", "_text", "_token_text", "_window")
 
     def __init__(self, stops: tuple[str, ...], earlier: list[int], detokenize: Detokenize) -> None:
         self._stops = stops
         self._detokenize = detokenize
         self._window = 1 + max(len(stop.encode()) for stop in stops)  # a token has a byte or more
         self._token_text = _token_texts(detokenize)
-        self._search = _possible_stops(stops).search
+        self._inert = _inert_tokens(stops, detokenize)
+        self._patterns = _possible_stops(stops), _possible_starts(stops)
+        # The end of the response, from where a stop string could have begun. Mostly it is empty.
         self._text = "".join(map(self._token_text, earlier[-self._window :]))
 
     def may_end_with(self, token: int) -> bool:
         """Returns whether this token could complete a stop string. Call it for each token."""
-        self._text = text = self._text[-self._window :] + self._token_text(token)
-        return self._search(text) is not None
+        if not self._text and token in self._inert:
+            return False
+        (stops, starts), text = self._patterns, self._text + self._token_text(token)
+        if not starts.search(text):
+            self._inert.add(token)
+        start = starts.search(text, max(len(text) - self._window, 0))
+        self._text = text[start.start() :] if start else ""
+        return stops.search(text) is not None
 
     def is_completed(self, response: Ids, new_ids: list[int]) -> bool:
         """Returns whether the last of `new_ids` does complete a stop string."""
@@ -60,6 +68,18 @@ def _token_texts(detokenize: Detokenize) -> Callable[[int], str]:
         return detokenize([token, token])[len(detokenize([token])) :]
 
     return token_text
+
+
+@lru_cache(maxsize=16)
+def _inert_tokens(stops: tuple[str, ...], detokenize: Detokenize) -> set[int]:
+    """Returns the set, shared by all jobs, of the tokens found to begin none of these stops."""
+    return set()
+
+
+@lru_cache(maxsize=256)
+def _possible_starts(stops: tuple[str, ...]) -> re.Pattern[str]:
+    """Returns a pattern that finds a stop string's first character, or a part of any character."""
+    return re.compile("|".join(["\ufffd", *(re.escape(stop[:1]) for stop in stops)]))
 
 
 @lru_cache(maxsize=256)

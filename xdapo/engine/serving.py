@@ -1,6 +1,6 @@
 """The async front of an engine. It steps a backend's scheduler on the compute thread.
 
-The serving task lives while there are requests, and waits for each step of the scheduler.
+The serving task lives while there are requests, and waits for the scheduler's steps.
 `generate` waits for its job to finish, for `interrupt`, or for a fault or stall of a step.
 """
 
@@ -16,6 +16,8 @@ from xdapo.engine.step_costs import StepCostRecorder
 from xdapo.errors import StallError, XdapoError, format_error
 from xdapo.types import Generation
 from xdapo.utils.threads import WorkThread
+
+_TURN_S = 0.1  # after this long, other work on the compute thread gets its turn
 
 
 class Scheduler(Protocol):
@@ -76,9 +78,8 @@ class ServingEngine:
     async def _serve(self) -> None:
         while self._results and not self._interrupted:
             arrivals, self._arrivals = self._arrivals, []
-            started, jobs = time.perf_counter(), list(self._results)
-            step = self._thread.run(self._scheduler.step, arrivals)
-            done, _ = await asyncio.wait([step], timeout=self._stall_s)
+            step = self._thread.run(self._run_steps, arrivals, list(self._results))
+            done, _ = await asyncio.wait([step], timeout=_TURN_S + self._stall_s)
             if not done:
                 self._fail_all(
                     StallError(f"the engine stalled for {self._stall_s:g} s (engine.stall_s)")
@@ -91,9 +92,22 @@ class ServingEngine:
                     message += "; lower engine.memory_fraction"
                 self._return_all(message)
             else:
-                self.cost_recorder.add(jobs, time.perf_counter() - started)
                 for job in step.result():
                     self._return(job)
+
+    def _run_steps(self, arrivals: list[Job], jobs: list[Job]) -> list[Job]:
+        """Steps the scheduler until the event loop has a part to play, and returns finished jobs.
+
+        Going back to the loop after each step would cost more than a small batch's tokens do.
+        """
+        now = time.perf_counter()
+        deadline = now + _TURN_S
+        while True:
+            finished = self._scheduler.step(arrivals)
+            started, now, arrivals = now, time.perf_counter(), []
+            self.cost_recorder.add(jobs, now - started)
+            if finished or self._arrivals or self._interrupted or now > deadline:
+                return finished
 
     def _return(self, job: Job, error: str | None = None) -> None:
         result = self._results.pop(job)
