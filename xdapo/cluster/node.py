@@ -9,6 +9,7 @@ loopback alone. Any other node runs until the head is gone.
 
 import argparse
 import os
+import random
 import select
 import signal
 import site
@@ -27,6 +28,8 @@ REAL_HOME = "XDAPO_REAL_HOME"
 # Ray then takes loopback for this machine's address, as it does on a laptop.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
+# The system hands out only higher ports by itself, as it does to Ray's other sockets.
+_CLIENT_PORTS = range(11000, 20000)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _HEAD_START_S = 900.0
 _HEAD_SILENCE_S = 10.0
@@ -91,6 +94,14 @@ def is_reachable(address: tuple[str, int], within_s: float) -> bool:
     return False
 
 
+def _client_port(address: str) -> int:
+    """Returns a free port that stays free until Ray binds it, which is seconds later."""
+    for port in random.sample(_CLIENT_PORTS, 100):
+        with suppress(OSError), socket.create_server((address, port)):
+            return port
+    raise ConnectionError(f"found no free port on {address} for Ray")
+
+
 def _options(is_head: bool, at: tuple[str, int]) -> tuple[list[str], str]:
     """Returns Ray's options, and this node's address: the one from which it reaches the head."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
@@ -104,8 +115,7 @@ def _options(is_head: bool, at: tuple[str, int]) -> tuple[list[str], str]:
         raise ValueError("for several nodes on one machine, put the head at 127.0.0.2")
     role = [*_HEAD, f"--port={at[1]}"] if is_head else [f"--address={head}:{at[1]}"]
     if is_head and find_spec("grpc"):  # Ray then serves remote clients, by default on a fixed port
-        with socket.create_server((own_address, 0)) as free:
-            role.append(f"--ray-client-server-port={free.getsockname()[1]}")
+        role.append(f"--ray-client-server-port={_client_port(own_address)}")
     return [*_ALWAYS, *role, f"--node-ip-address={own_address}"], own_address
 
 
