@@ -15,7 +15,7 @@ from xdapo.engine.backend import WeightSource
 from xdapo.engine.embedded.model_runner import FallbackRunner, ModelRunner, NoRunner, PagedRunner
 from xdapo.engine.embedded.scheduler import EmbeddedScheduler
 from xdapo.engine.int8 import Int8Linear, quantize_layers
-from xdapo.engine.job import Detokenize
+from xdapo.engine.stop_strings import Detokenize
 from xdapo.kernels.cpu.generation import cpu_generation_forwards
 from xdapo.kernels.fallback import choose_path
 from xdapo.kernels.forwards import Forwards

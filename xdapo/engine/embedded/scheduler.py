@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from xdapo.engine.embedded.model_runner import ModelRunner
-from xdapo.engine.job import Detokenize, Job
+from xdapo.engine.job import Job
 from xdapo.engine.protocol import SamplingParams
 from xdapo.engine.sampling import sample, uniform
+from xdapo.engine.stop_strings import Detokenize
 
 _SAMPLE_ROWS = 256  # bounds the [rows, vocabulary] tensors that sampling makes
 

@@ -8,8 +8,9 @@ from typing import Any
 from xdapo.config import VLLM
 from xdapo.engine import int8
 from xdapo.engine.backend import EngineSetup, WeightSource
-from xdapo.engine.job import Detokenize, Job, RouteBuffer
+from xdapo.engine.job import Job, RouteBuffer
 from xdapo.engine.sampling import uniform
+from xdapo.engine.stop_strings import Detokenize
 from xdapo.errors import InputError
 from xdapo.model.checksum import Checksums
 from xdapo.model.routing import compact, expert_blocks
